@@ -1,0 +1,80 @@
+//! What a process can tell of its place in a job from its environment.
+
+/// The variables through which `memgauge run` reaches the processes of its job.
+pub mod variable {
+    /// The absolute path of the folder for captures. Without it nothing is recorded.
+    pub const OUT: &str = "MEMGAUGE_RUN_OUT";
+    /// The id of this launch.
+    pub const LAUNCH: &str = "MEMGAUGE_RUN_LAUNCH";
+    /// The size cap in bytes.
+    pub const MAX_SIZE: &str = "MEMGAUGE_RUN_MAX_SIZE";
+    /// The step at which to end the job, if any.
+    pub const STEPS: &str = "MEMGAUGE_RUN_STEPS";
+    /// The [`super::identity`] of the nearest ancestor that took it for its own.
+    pub const CLAIMED: &str = "MEMGAUGE_RUN_CLAIMED";
+}
+
+/// The variables for a rank and a world size, of torchrun, Open MPI, MPICH and Slurm.
+///
+/// Slurm comes last, as its tasks are often launchers that start the real ranks.
+const RANK_VARIABLES: [(&str, &str); 4] = [
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+];
+
+/// Looks up an environment variable.
+pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+/// The rank, and the world size if it is given.
+///
+/// A rank's helper processes inherit its variables, but are not that rank.
+pub fn rank(environment: Environment<'_>) -> Option<(u32, Option<u32>)> {
+    if environment(variable::CLAIMED) == Some(identity(environment)) {
+        return None;
+    }
+    let number = |name| environment(name)?.trim().parse().ok();
+    RANK_VARIABLES.iter().find_map(|&(rank, size)| Some((number(rank)?, number(size))))
+}
+
+/// Text that differs between a launcher and each of its ranks.
+pub fn identity(environment: Environment<'_>) -> String {
+    joined(environment, RANK_VARIABLES.iter().map(|pair| pair.0).chain(["LOCAL_RANK"]))
+}
+
+/// A name that all ranks of one attempt at a job agree on, and that may differ for the next.
+///
+/// torchrun's restart count is left out, as only the machine that failed counts a restart.
+pub fn job(environment: Environment<'_>) -> String {
+    joined(environment, ["SLURM_JOB_ID", "SLURM_RESTART_COUNT", "TORCHELASTIC_RUN_ID"].into_iter())
+}
+
+fn joined<'a>(environment: Environment<'_>, names: impl Iterator<Item = &'a str>) -> String {
+    let set = names.filter_map(|name| Some(format!("{name}={}", environment(name)?)));
+    set.collect::<Vec<_>>().join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rank_in(variables: &[(&str, &str)]) -> Option<(u32, Option<u32>)> {
+        rank(&|name| variables.iter().find(|it| it.0 == name).map(|it| it.1.to_owned()))
+    }
+
+    #[test]
+    fn the_launcher_nearest_to_the_process_decides() {
+        let slurm = [("SLURM_PROCID", "1"), ("SLURM_NTASKS", "2")];
+        assert_eq!(rank_in(&slurm), Some((1, Some(2))));
+        assert_eq!(rank_in(&[slurm[0], slurm[1], ("RANK", "11")]), Some((11, None)));
+        assert_eq!(rank_in(&[("RANK", "-1")]), None);
+    }
+
+    #[test]
+    fn a_helper_does_not_take_its_parents_rank() {
+        let claimed = (variable::CLAIMED, "RANK=0");
+        assert_eq!(rank_in(&[claimed, ("RANK", "0")]), None);
+        assert_eq!(rank_in(&[claimed, ("RANK", "0"), ("LOCAL_RANK", "0")]), Some((0, None)));
+    }
+}

@@ -1,0 +1,5 @@
+//! Decisions and conversions that need no I/O, so that they can be tested exhaustively.
+
+pub mod launch;
+pub mod metrics;
+pub mod size;

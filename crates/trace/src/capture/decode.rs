@@ -1,0 +1,212 @@
+use super::record::{Previous, tag};
+use super::varint::{Cursor, unzigzag};
+use super::{DeviceRecord, Position, Record, StepRecord};
+use crate::{
+    Action, Block, Device, DeviceKind, Event, Frame, FrameId, FrameKind, GcPause, Lane, LaneId,
+    Outcome, Segment, StackId, StringId, Totals, Usage,
+};
+
+/// The records in raw bytes, up to the first that is not whole.
+pub struct Decoder<'a> {
+    cursor: Cursor<'a>,
+    previous: Previous,
+}
+
+impl<'a> Decoder<'a> {
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Self { cursor: Cursor(bytes), previous: Previous::default() }
+    }
+
+    #[inline]
+    fn event(&mut self, tag: u8) -> Option<Event> {
+        let action = Action::from_code(tag & tag::ACTION_MASK)?;
+        let Previous { address, size, time_us } = &mut self.previous;
+        if tag & tag::SAME_BLOCK == 0 {
+            *address = address.wrapping_add(unzigzag(self.cursor.varint()?));
+            *size = self.cursor.varint()?;
+        }
+        let stack = StackId(if tag & tag::HAS_STACK == 0 { 0 } else { self.cursor.narrow()? });
+        if tag & tag::SAME_TIME == 0 {
+            *time_us = time_us.wrapping_add(unzigzag(self.cursor.varint()?));
+        }
+        let lane = LaneId::default();
+        Some(Event { action, address: *address, size: *size, stack, lane, time_us: *time_us })
+    }
+
+    fn other(&mut self, tag: u8, mut body: Cursor<'a>) -> Option<Record<'a>> {
+        let lane = LaneId::default();
+        Some(match tag {
+            tag::BEGIN => {
+                self.previous = Previous::default();
+                let stretch = body.narrow()?;
+                Record::Begin { stretch, position: Position::from_word(body.varint()?) }
+            }
+            tag::STRING => Record::String(body.text()?),
+            tag::FRAME => Record::Frame(Frame {
+                kind: FrameKind::from_code(body.narrow()?)?,
+                file: StringId(body.narrow()?),
+                scope: StringId(body.narrow()?),
+                name: StringId(body.narrow()?),
+                line: body.narrow()?,
+            }),
+            tag::STACK => Record::Stack(StackId(body.narrow()?), FrameId(body.narrow()?)),
+            tag::DEVICE => Record::Device(DeviceRecord {
+                device: device(body.narrow()?)?,
+                simulated: body.flag()?,
+                totals: Totals { events: body.varint()?, peak: usage(&mut body)? },
+                usage: usage(&mut body)?,
+            }),
+            tag::SELECT => Record::Select(
+                device(body.narrow()?)?,
+                Lane { stream: body.varint()?, pool: (body.varint()?, body.varint()?) },
+            ),
+            tag::BLOCK => {
+                let (address, size) = (body.varint()?, body.varint()?);
+                let (stack, flags) = (StackId(body.narrow()?), body.varint()?);
+                let (inherited, pending_free) = (flags & 1 != 0, flags & 2 != 0);
+                Record::Block(address, Block { size, stack, lane, inherited, pending_free })
+            }
+            tag::SEGMENT => Record::Segment(
+                body.varint()?,
+                Segment { size: body.varint()?, lane, expandable: body.flag()? },
+            ),
+            tag::STAT => {
+                let owner = match body.narrow::<u16>()?.checked_sub(1) {
+                    Some(code) => Some(device(code)?),
+                    None => None,
+                };
+                let value = body.varint()?;
+                Record::Stat(owner, body.text()?, value)
+            }
+            tag::STEP => Record::Step(StepRecord {
+                number: body.varint()?,
+                time_us: body.varint()?,
+                manual: body.flag()?,
+            }),
+            tag::GC_PAUSE => Record::GcPause(GcPause {
+                start_us: body.varint()?,
+                duration_us: body.varint()?,
+                generation: body.narrow()?,
+                collected: body.varint()?,
+            }),
+            tag::END => Record::End(Outcome::from_code(body.narrow()?)?),
+            _ => return None,
+        })
+    }
+}
+
+impl<'a> Iterator for Decoder<'a> {
+    type Item = Record<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Record<'a>> {
+        loop {
+            let tag = self.cursor.byte()?;
+            if tag < tag::BEGIN {
+                return self.event(tag).map(Record::Event);
+            }
+            let len = self.cursor.narrow()?;
+            let body = Cursor(self.cursor.take(len)?);
+            if tag <= tag::END {
+                return self.other(tag, body);
+            }
+        }
+    }
+}
+
+fn device(code: u16) -> Option<Device> {
+    let [kind, index] = code.to_be_bytes();
+    Some(Device { kind: DeviceKind::from_code(kind)?, index })
+}
+
+fn usage(body: &mut Cursor<'_>) -> Option<Usage> {
+    Some(Usage { requested: body.varint()?, reserved: body.varint()? })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::super::{Encoder, MAX_RECORD_LEN};
+    use super::*;
+
+    /// A record of each kind in turn, made from arbitrary numbers.
+    fn record(kind: u8, [a, b, c]: [u64; 3]) -> Record<'static> {
+        let device = Device { kind: DeviceKind::Npu, index: a as u8 };
+        let (stack, lane, odd) = (StackId(c as u32), LaneId::default(), a % 2 == 1);
+        let usage = Usage { requested: b, reserved: c };
+        let id = |number: u64| StringId(number as u32);
+        match kind {
+            0 => Record::Begin { stretch: a as u32, position: Position::from_word(b) },
+            1 => Record::String("naïve.py"),
+            2 => {
+                let kind = FrameKind::Native;
+                Record::Frame(Frame { kind, file: id(a), scope: id(b), name: id(c), line: 7 })
+            }
+            3 => Record::Stack(stack, FrameId(a as u32)),
+            4 => {
+                let totals = Totals { events: a, peak: Usage { requested: c, reserved: b } };
+                Record::Device(DeviceRecord { device, simulated: odd, totals, usage })
+            }
+            5 => Record::Select(device, Lane { stream: a, pool: (b, c) }),
+            6 => {
+                Record::Block(a, Block { size: b, stack, lane, inherited: odd, pending_free: !odd })
+            }
+            7 => Record::Segment(a, Segment { size: b, lane, expandable: odd }),
+            8 => Record::Stat(odd.then_some(device), "peak", b),
+            9 => Record::Step(StepRecord { number: a, time_us: b, manual: odd }),
+            10 => Record::GcPause(GcPause {
+                start_us: a,
+                duration_us: b,
+                generation: 2,
+                collected: c,
+            }),
+            11 => Record::End(Outcome::Raised),
+            _ => {
+                let action = Action::from_code(kind - 12).unwrap();
+                Record::Event(Event { action, address: a, size: b, stack, lane, time_us: c })
+            }
+        }
+    }
+
+    fn number() -> impl Strategy<Value = u64> {
+        prop_oneof![0..2u64, any::<u64>()]
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn bytes_cut_anywhere_give_exactly_the_whole_records(
+            seeds in prop::collection::vec((0..21u8, [number(), number(), number()]), 0..24)
+        ) {
+            let records: Vec<_> = seeds.into_iter().map(|(kind, n)| record(kind, n)).collect();
+            let (mut encoder, mut bytes, mut ends) = (Encoder::default(), Vec::new(), Vec::new());
+            for &record in &records {
+                bytes.extend(encoder.encode(record));
+                ends.push(bytes.len());
+            }
+            for cut in 0..=bytes.len() {
+                let whole = ends.partition_point(|&end| end <= cut);
+                prop_assert_eq!(Decoder::new(&bytes[..cut]).collect::<Vec<_>>(), &records[..whole]);
+            }
+        }
+    }
+
+    #[test]
+    fn a_record_of_a_later_release_is_skipped() {
+        let mut bytes = vec![0xf0, 2, 9, 9];
+        bytes.extend(Encoder::default().encode(Record::End(Outcome::Finished)));
+        assert_eq!(Decoder::new(&bytes).collect::<Vec<_>>(), [Record::End(Outcome::Finished)]);
+    }
+
+    #[test]
+    fn an_overlong_name_is_cut_between_characters() {
+        let name = "€".repeat(5000);
+        let bytes = Encoder::default().encode(Record::String(&name)).to_vec();
+        assert!(bytes.len() <= MAX_RECORD_LEN);
+        let Some(Record::String(kept)) = Decoder::new(&bytes).next() else { panic!("no name") };
+        assert!(kept.len() > 8000 && name.starts_with(kept));
+    }
+}

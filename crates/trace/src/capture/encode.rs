@@ -1,0 +1,135 @@
+use super::record::{Previous, tag};
+use super::varint::{put, zigzag};
+use super::{MAX_RECORD_LEN, Record};
+use crate::{Device, Event, StackId, Stacks};
+
+/// Leaves room in a record for its tag, its length and its numbers.
+const MAX_TEXT_LEN: usize = MAX_RECORD_LEN - 64;
+
+/// Turns the records of a stretch into bytes.
+#[derive(Debug, Default)]
+pub struct Encoder {
+    bytes: Vec<u8>,
+    previous: Previous,
+    /// How many names (not counting the empty one), frames and stacks the stretch has defined.
+    defined: [usize; 3],
+}
+
+impl Encoder {
+    /// The bytes of `record`, at most [`MAX_RECORD_LEN`] of them. Longer text is cut.
+    #[inline]
+    pub fn encode(&mut self, record: Record<'_>) -> &[u8] {
+        self.bytes.clear();
+        match record {
+            Record::Event(event) => self.event(event),
+            other => self.other(other),
+        }
+        &self.bytes
+    }
+
+    /// The first entry of `stacks` that this stretch has not defined yet, which the caller must
+    /// now write. So a stretch's handles are those of the table that it began with.
+    #[inline]
+    pub fn next_definition<'a>(&mut self, stacks: &'a Stacks) -> Option<Record<'a>> {
+        let [strings, frames, nodes] = &mut self.defined;
+        let (count, record) = if let Some(text) = stacks.strings.get_index(*strings + 1) {
+            (strings, Record::String(text))
+        } else if let Some(&frame) = stacks.frames.get_index(*frames) {
+            (frames, Record::Frame(frame))
+        } else {
+            let &(caller, frame) = stacks.nodes.get_index(*nodes)?;
+            (nodes, Record::Stack(caller, frame))
+        };
+        *count += 1;
+        Some(record)
+    }
+
+    #[inline]
+    fn event(&mut self, event: Event) {
+        let Event { action, address, size, stack, time_us, .. } = event;
+        let previous = std::mem::replace(&mut self.previous, Previous { address, size, time_us });
+        let out = &mut self.bytes;
+        out.push(action as u8);
+        if (address, size) == (previous.address, previous.size) {
+            out[0] |= tag::SAME_BLOCK;
+        } else {
+            put(out, zigzag(address.wrapping_sub(previous.address)));
+            put(out, size);
+        }
+        if stack != StackId::EMPTY {
+            out[0] |= tag::HAS_STACK;
+            put(out, stack.0.into());
+        }
+        if time_us == previous.time_us {
+            out[0] |= tag::SAME_TIME;
+        } else {
+            put(out, zigzag(time_us.wrapping_sub(previous.time_us)));
+        }
+    }
+
+    fn other(&mut self, record: Record<'_>) {
+        let code = |device: Device| u64::from(device.kind as u8) << 8 | u64::from(device.index);
+        match record {
+            Record::Event(event) => self.event(event),
+            Record::Begin { stretch, position } => {
+                self.previous = Previous::default();
+                self.defined = [0; 3];
+                self.fields(tag::BEGIN, &[stretch.into(), position.to_word()], "");
+            }
+            Record::String(text) => self.fields(tag::STRING, &[], text),
+            Record::Frame(frame) => {
+                let kind = u32::from(frame.kind as u8);
+                let fields = [kind, frame.file.0, frame.scope.0, frame.name.0, frame.line];
+                self.fields(tag::FRAME, &fields.map(u64::from), "");
+            }
+            Record::Stack(caller, frame) => {
+                self.fields(tag::STACK, &[caller.0.into(), frame.0.into()], "");
+            }
+            Record::Device(it) => {
+                let fields = [
+                    code(it.device),
+                    it.simulated.into(),
+                    it.totals.events,
+                    it.totals.peak.requested,
+                    it.totals.peak.reserved,
+                    it.usage.requested,
+                    it.usage.reserved,
+                ];
+                self.fields(tag::DEVICE, &fields, "");
+            }
+            Record::Select(device, lane) => {
+                let fields = [code(device), lane.stream, lane.pool.0, lane.pool.1];
+                self.fields(tag::SELECT, &fields, "");
+            }
+            Record::Block(address, block) => {
+                let flags = u64::from(block.inherited) | u64::from(block.pending_free) << 1;
+                self.fields(tag::BLOCK, &[address, block.size, block.stack.0.into(), flags], "");
+            }
+            Record::Segment(address, segment) => {
+                self.fields(tag::SEGMENT, &[address, segment.size, segment.expandable.into()], "");
+            }
+            Record::Stat(device, name, value) => {
+                self.fields(tag::STAT, &[device.map_or(0, |it| code(it) + 1), value], name);
+            }
+            Record::Step(step) => {
+                self.fields(tag::STEP, &[step.number, step.time_us, step.manual.into()], "");
+            }
+            Record::GcPause(it) => {
+                let fields = [it.start_us, it.duration_us, it.generation.into(), it.collected];
+                self.fields(tag::GC_PAUSE, &fields, "");
+            }
+            Record::End(outcome) => self.fields(tag::END, &[(outcome as u8).into()], ""),
+        }
+    }
+
+    /// A tag, a length, numbers and then text. The length lets readers skip what they do not know.
+    fn fields(&mut self, tag: u8, numbers: &[u64], text: &str) {
+        let end = (0..=text.len().min(MAX_TEXT_LEN)).rfind(|&end| text.is_char_boundary(end));
+        let text = &text[..end.unwrap_or(0)];
+        let digits = numbers.iter().map(|&n| (n | 1).ilog2() as usize / 7 + 1).sum::<usize>();
+        self.bytes.push(tag);
+        put(&mut self.bytes, (digits + text.len()) as u64);
+        numbers.iter().for_each(|&number| put(&mut self.bytes, number));
+        self.bytes.extend(text.as_bytes());
+    }
+}

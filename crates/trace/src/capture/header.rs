@@ -1,0 +1,154 @@
+use std::io::Read;
+
+use super::varint::Cursor;
+use super::{Error, Position};
+use crate::{Metadata, Rank};
+
+/// The first bytes of every capture.
+pub const MAGIC: [u8; 8] = *b"\x89MGAUGE\n";
+
+/// The format version that this release writes.
+pub const VERSION: u32 = 1;
+
+const FIXED_LEN: usize = 64;
+/// The checksum covers the bytes before it, which never change, and the metadata.
+const CHECKSUM_AT: usize = 24;
+const MAX_PART_LEN: u32 = 64 << 20;
+const UNKNOWN: u32 = u32::MAX;
+
+/// Whether `start`, the first bytes of a file, is a capture's, even one cut within the magic.
+pub fn has_magic(start: &[u8]) -> bool {
+    !start.is_empty() && start.iter().zip(MAGIC).all(|(&byte, expected)| byte == expected)
+}
+
+/// The part of the header that the writer updates in place.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Status {
+    /// The file's length when it was closed, or 0 until then.
+    pub closed_len: u64,
+    /// The rank, which a process may learn late.
+    pub rank: Option<Rank>,
+    /// Whether pages have been reused to stay under the size cap.
+    pub capped: bool,
+    /// Whether the writer gave up.
+    pub write_failed: bool,
+}
+
+impl Status {
+    /// Where it lies in the file.
+    pub const AT: usize = 40;
+    /// Its length in the file.
+    pub const LEN: usize = FIXED_LEN - Self::AT;
+
+    /// Its bytes in the file.
+    pub fn encode(&self) -> [u8; Self::LEN] {
+        let rank = self.rank.map_or(UNKNOWN, |rank| rank.rank);
+        let world_size = self.rank.and_then(|rank| rank.world_size).unwrap_or(UNKNOWN);
+        let mut bytes = [0; Self::LEN];
+        bytes[..8].copy_from_slice(&self.closed_len.to_le_bytes());
+        bytes[8..12].copy_from_slice(&rank.to_le_bytes());
+        bytes[12..16].copy_from_slice(&world_size.to_le_bytes());
+        bytes[16] = self.capped.into();
+        bytes[17] = self.write_failed.into();
+        bytes
+    }
+
+    fn decode(cursor: &mut Cursor<'_>) -> Option<Self> {
+        let closed_len = u64::from_le_bytes(cursor.array()?);
+        let known = |bytes| Some(u32::from_le_bytes(bytes)).filter(|&word| word != UNKNOWN);
+        let (rank, world_size) = (known(cursor.array()?), known(cursor.array()?));
+        let [capped, write_failed] = cursor.array()?.map(|byte| byte != 0);
+        let rank = rank.map(|rank| Rank { rank, world_size });
+        Some(Self { closed_len, rank, capped, write_failed })
+    }
+}
+
+/// Everything in front of the ring.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Header {
+    /// The ring's length, a power of two, or 0 if the file has none.
+    pub ring_len: u32,
+    /// The length of each page after the ring.
+    pub page_len: u32,
+    /// The end of the last whole record in the ring.
+    pub committed: Position,
+    /// See [`Status`].
+    pub status: Status,
+    /// The recorded process.
+    pub metadata: Metadata,
+}
+
+impl Header {
+    /// Where [`Self::committed`] lies in the file, as one aligned little-endian word.
+    pub const COMMITTED_AT: usize = 32;
+
+    /// Its bytes in the file.
+    pub fn encode(&self) -> Vec<u8> {
+        // Plain strings and integers always serialise.
+        let metadata = serde_json::to_vec(&self.metadata).unwrap_or_default();
+        let mut out = MAGIC.to_vec();
+        for word in [VERSION, metadata.len() as u32, self.ring_len, self.page_len] {
+            out.extend(word.to_le_bytes());
+        }
+        out.extend(checksum(&out, &metadata).to_le_bytes());
+        out.extend([0; 4]);
+        out.extend(self.committed.to_word().to_le_bytes());
+        out.extend(self.status.encode());
+        out.extend(metadata);
+        out
+    }
+
+    /// Reads the header and gives it with its length, or `None` if the input ends within it.
+    pub(super) fn read(input: &mut impl Read) -> Result<Option<(Self, u64)>, Error> {
+        let fixed = read_up_to(input, FIXED_LEN as u32)?;
+        if !has_magic(&fixed) {
+            return Err(Error::NotACapture);
+        }
+        let Some((words, committed, status)) = split_fixed(&fixed) else { return Ok(None) };
+        let [version, metadata_len, ring_len, page_len, expected, _] = words;
+        if version > VERSION {
+            return Err(Error::Version(version));
+        }
+        if page_len == 0 || [metadata_len, ring_len, page_len].iter().any(|&n| n > MAX_PART_LEN) {
+            return Err(Error::Header);
+        }
+        let json = read_up_to(input, metadata_len)?;
+        if json.len() < metadata_len as usize {
+            return Ok(None);
+        }
+        if checksum(&fixed[..CHECKSUM_AT], &json) != expected {
+            return Err(Error::Header);
+        }
+        let metadata = serde_json::from_slice(&json).map_err(|_| Error::Header)?;
+        let header = Self { ring_len, page_len, committed, status, metadata };
+        Ok(Some((header, (FIXED_LEN + json.len()) as u64)))
+    }
+}
+
+fn split_fixed(fixed: &[u8]) -> Option<([u32; 6], Position, Status)> {
+    let mut cursor = Cursor(fixed.get(MAGIC.len()..FIXED_LEN)?);
+    let mut words = [0; 6];
+    for word in &mut words {
+        *word = u32::from_le_bytes(cursor.array()?);
+    }
+    let committed = Position::from_word(u64::from_le_bytes(cursor.array()?));
+    Some((words, committed, Status::decode(&mut cursor)?))
+}
+
+fn checksum(fixed: &[u8], metadata: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new();
+    hasher.update(fixed);
+    hasher.update(metadata);
+    hasher.finalize()
+}
+
+/// The next `len` bytes, or fewer at the end of the input.
+///
+/// A decompressor reports the end of a cut file as an error, which here is an end like any other.
+pub(super) fn read_up_to(input: &mut impl Read, len: u32) -> std::io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(len.min(1 << 20) as usize);
+    match input.take(len.into()).read_to_end(&mut bytes) {
+        Err(error) if error.kind() != std::io::ErrorKind::UnexpectedEof => Err(error),
+        _ => Ok(bytes),
+    }
+}

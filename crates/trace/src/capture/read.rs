@@ -1,0 +1,97 @@
+use std::collections::BTreeMap;
+use std::io::Read;
+
+use super::assemble::Assembler;
+use super::decode::Decoder;
+use super::header::read_up_to;
+use super::{Chunk, Error, Header, MAX_STRETCH_LEN, Position, Record, StreamKind, ring};
+use crate::{CaptureInfo, Ending, Metadata, Origin, Trace};
+
+/// Compressed streams in the order in which they were written, each by part.
+type Streams = BTreeMap<(u32, StreamKind), BTreeMap<u32, Vec<u8>>>;
+
+/// Reads only the header, or gives `None` if the file is cut within it.
+pub fn read_header(mut input: impl Read) -> Result<Option<Header>, Error> {
+    Ok(Header::read(&mut input)?.map(|(header, _)| header))
+}
+
+/// Reads a capture in one pass, keeping all that is whole.
+///
+/// `writer_alive` tells whether the recorder held the file's lock when reading began. One pass is
+/// enough even then: bytes leave the ring only after they are in a page, and pages are read later.
+pub fn read(mut input: impl Read, writer_alive: bool) -> Result<Trace, Error> {
+    let Some((header, header_len)) = Header::read(&mut input)? else {
+        let (metadata, ending) = (Metadata::default(), Ending::Cut);
+        let info = CaptureInfo { metadata, ending, capped: false, damaged: false };
+        return Ok(Trace { origin: Origin::Capture(info.into()), ..Trace::default() });
+    };
+    let ring = read_up_to(&mut input, header.ring_len)?;
+    let (streams, pages_len) = read_pages(&mut input, header.page_len)?;
+    let from_ring = |sealed| {
+        ring::recover(&ring, header.ring_len as usize, sealed, header.committed).unwrap_or_default()
+    };
+
+    let mut assembler = Assembler::default();
+    let latest = streams.keys().rfind(|key| key.1 == StreamKind::Stretch).copied();
+    if latest.is_none() {
+        assembler.add(&from_ring(Position::default()));
+    }
+    for (key, parts) in streams {
+        let mut bytes = decompress(&parts);
+        if Some(key) == latest {
+            let begin = match Decoder::new(&bytes).next() {
+                Some(Record::Begin { position, .. }) => Some(position),
+                _ => (bytes.is_empty() && key.0 == 0).then(Position::default),
+            };
+            if let Some(begin) = begin {
+                bytes.extend(from_ring(begin.after(&bytes)));
+            }
+        }
+        assembler.add(&bytes);
+    }
+
+    let status = header.status;
+    let len = header_len + ring.len() as u64 + pages_len;
+    let cut = len < status.closed_len || ring.len() < header.ring_len as usize;
+    let ending = match assembler.outcome {
+        _ if cut => Ending::Cut,
+        _ if status.write_failed => Ending::WriteFailed,
+        Some(outcome) => Ending::Closed(outcome),
+        None if status.closed_len > 0 => Ending::Cut,
+        None if writer_alive => Ending::Running,
+        None => Ending::Abrupt,
+    };
+    let damaged = assembler.inconsistent || (ending == Ending::Cut && !cut);
+    let info = CaptureInfo { metadata: header.metadata, ending, capped: status.capped, damaged };
+    Ok(Trace { origin: Origin::Capture(info.into()), rank: status.rank, ..assembler.trace })
+}
+
+fn read_pages(input: &mut impl Read, page_len: u32) -> std::io::Result<(Streams, u64)> {
+    let (mut streams, mut len) = (Streams::new(), 0);
+    loop {
+        let page = read_up_to(input, page_len)?;
+        len += page.len() as u64;
+        for chunk in Chunk::all_in(&page) {
+            let parts = streams.entry((chunk.stretch, chunk.kind)).or_default();
+            parts.insert(chunk.part, chunk.payload.to_vec());
+        }
+        // Stopping at a short page keeps the pages aligned while the file grows.
+        if page.len() < page_len as usize {
+            return Ok((streams, len));
+        }
+    }
+}
+
+/// As much of a stream as its unbroken first parts give.
+fn decompress(parts: &BTreeMap<u32, Vec<u8>>) -> Vec<u8> {
+    let mut compressed = Vec::new();
+    for (_, (_, payload)) in (0..).zip(parts).take_while(|(wanted, (part, _))| wanted == *part) {
+        compressed.extend(payload);
+    }
+    let mut bytes = Vec::new();
+    if let Ok(decoder) = zstd::Decoder::with_buffer(&compressed[..]) {
+        // An open or cut stream ends in an error, after all of its whole blocks.
+        _ = decoder.take(MAX_STRETCH_LEN as u64).read_to_end(&mut bytes);
+    }
+    bytes
+}

@@ -1,0 +1,154 @@
+use crate::{Interner, StackId, coded_enum};
+
+coded_enum! {
+    /// What an allocator did.
+    pub enum Action {
+        /// A block was handed to a tensor.
+        Alloc = 0,
+        /// Its tensor died, but a stream may still be using the block.
+        FreeRequested = 1,
+        /// The block can be used again. On the CPU this is the only event of a free.
+        FreeCompleted = 2,
+        /// The allocator took a segment from the driver.
+        SegmentAlloc = 3,
+        /// It gave a segment back.
+        SegmentFree = 4,
+        /// It mapped pages into an expandable segment.
+        SegmentMap = 5,
+        /// It unmapped such pages.
+        SegmentUnmap = 6,
+        /// An entry that moves no memory, such as the note that a snapshot was taken.
+        Marker = 7,
+        /// A request failed. The event's address is the device's free bytes, or 0 if unknown.
+        Oom = 8,
+    }
+}
+
+/// The stream and the pool of a block. An allocator reuses memory only within one lane.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Lane {
+    /// The stream's handle.
+    pub stream: u64,
+    /// The private pool, or `(0, 0)` for the default one.
+    pub pool: (u64, u64),
+}
+
+/// A handle into [`Lanes`]. The default is stream 0 in the default pool.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct LaneId(u32);
+
+/// The lanes that a trace uses.
+#[derive(Debug, Clone)]
+pub struct Lanes(Interner<Lane>);
+
+impl Default for Lanes {
+    fn default() -> Self {
+        Self([Lane::default()].into_iter().collect())
+    }
+}
+
+impl Lanes {
+    /// The handle of `lane`.
+    #[inline]
+    pub fn intern(&mut self, lane: Lane) -> LaneId {
+        if lane == Lane::default() {
+            return LaneId(0);
+        }
+        LaneId(self.0.insert_full(lane).0 as u32)
+    }
+
+    /// The lane behind a handle that this table gave out.
+    #[inline]
+    pub fn get(&self, id: LaneId) -> Lane {
+        self.0[id.0 as usize]
+    }
+}
+
+/// One entry of a device's trace.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Event {
+    /// What happened.
+    pub action: Action,
+    /// The start of the block or segment.
+    pub address: u64,
+    /// Requested bytes for a block, actual bytes for a segment.
+    pub size: u64,
+    /// The code that caused it.
+    pub stack: StackId,
+    /// Its stream and pool.
+    pub lane: LaneId,
+    /// Microseconds since the Unix epoch, or 0 if the source has no clock.
+    pub time_us: u64,
+}
+
+/// Events in the order in which they happened, stored by column.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Events {
+    actions: Vec<Action>,
+    addresses: Vec<u64>,
+    sizes: Vec<u64>,
+    stacks: Vec<StackId>,
+    lanes: Vec<LaneId>,
+    times_us: Vec<u64>,
+}
+
+impl Events {
+    /// How many there are.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.actions.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.actions.is_empty()
+    }
+
+    /// Adds the next event.
+    #[inline]
+    pub fn push(&mut self, event: Event) {
+        self.actions.push(event.action);
+        self.addresses.push(event.address);
+        self.sizes.push(event.size);
+        self.stacks.push(event.stack);
+        self.lanes.push(event.lane);
+        self.times_us.push(event.time_us);
+    }
+
+    /// The event at `index`, which must be below [`Self::len`].
+    #[inline]
+    pub fn get(&self, index: usize) -> Event {
+        Event {
+            action: self.actions[index],
+            address: self.addresses[index],
+            size: self.sizes[index],
+            stack: self.stacks[index],
+            lane: self.lanes[index],
+            time_us: self.times_us[index],
+        }
+    }
+
+    /// Every event, oldest first.
+    #[inline]
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = Event> + ExactSizeIterator + '_ {
+        (0..self.len()).map(|index| self.get(index))
+    }
+
+    /// The column of actions.
+    pub fn actions(&self) -> &[Action] {
+        &self.actions
+    }
+
+    /// The column of times.
+    pub fn times_us(&self) -> &[u64] {
+        &self.times_us
+    }
+}
+
+impl FromIterator<Event> for Events {
+    fn from_iter<I: IntoIterator<Item = Event>>(events: I) -> Self {
+        let mut columns = Self::default();
+        events.into_iter().for_each(|event| columns.push(event));
+        columns
+    }
+}

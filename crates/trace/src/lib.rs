@@ -1,0 +1,40 @@
+//! The model that every command works on, and the file format that the recorder writes it in.
+//!
+//! A [`Trace`] is one process's memory. It comes from a PyTorch snapshot or from a [`capture`].
+
+pub mod capture;
+mod device;
+mod events;
+mod metadata;
+mod stacks;
+mod state;
+mod steps;
+mod trace;
+
+pub use device::{Device, DeviceKind};
+pub use events::{Action, Event, Events, Lane, LaneId, Lanes};
+pub use metadata::{Metadata, Rank};
+pub use stacks::{Frame, FrameId, FrameKind, FrameView, StackId, Stacks, StringId};
+pub use state::{Block, Segment, Segments, State, Usage};
+pub use steps::{GcPause, Series, Steps, stat};
+pub use trace::{CaptureInfo, DeviceTrace, Ending, Origin, Outcome, Start, Stretch, Totals, Trace};
+
+/// An insertion-ordered set whose indices serve as handles.
+pub type Interner<T> = indexmap::IndexSet<T, foldhash::fast::RandomState>;
+
+/// Declares a field-less enum whose discriminants are stored in captures.
+macro_rules! coded_enum {
+    ($(#[$meta:meta])* pub enum $name:ident { $($(#[$doc:meta])* $variant:ident = $code:literal,)* }) => {
+        $(#[$meta])*
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[repr(u8)]
+        pub enum $name { $($(#[$doc])* $variant = $code,)* }
+
+        impl $name {
+            pub(crate) fn from_code(code: u8) -> Option<Self> {
+                match code { $($code => Some(Self::$variant),)* _ => None }
+            }
+        }
+    };
+}
+pub(crate) use coded_enum;

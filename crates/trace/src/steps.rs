@@ -1,0 +1,123 @@
+use std::collections::BTreeMap;
+
+use crate::Device;
+
+/// Names of the per-step statistics that memgauge itself relies on.
+pub mod stat {
+    /// A device's events from the start of the recording to the end of the step.
+    pub const EVENTS: &str = "events";
+    /// Requested bytes at the end of the step.
+    pub const REQUESTED: &str = "requested";
+    /// The most requested bytes during the step.
+    pub const PEAK_REQUESTED: &str = "peak_requested";
+    /// Reserved bytes at the end of the step.
+    pub const RESERVED: &str = "reserved";
+    /// The most reserved bytes during the step.
+    pub const PEAK_RESERVED: &str = "peak_reserved";
+    /// Microseconds that Python's collector ran during the step. It belongs to no device.
+    pub const GC_PAUSE_US: &str = "gc_pause_us";
+}
+
+/// One statistic over the steps that have it.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Series {
+    /// Step numbers, ascending.
+    pub steps: Vec<u64>,
+    /// The value at each.
+    pub values: Vec<u64>,
+}
+
+/// Finished steps, numbered from 1, with their statistics. A size cap can leave gaps.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Steps {
+    /// When each step ended, in microseconds since the Unix epoch.
+    pub end_times_us: Series,
+    series: BTreeMap<Option<Device>, BTreeMap<String, Series>>,
+}
+
+impl Steps {
+    /// How many steps finished, kept or not.
+    pub fn count(&self) -> u64 {
+        self.end_times_us.steps.last().copied().unwrap_or(0)
+    }
+
+    /// Adds a step whose number is above [`Self::count`].
+    pub fn push(&mut self, number: u64, end_time_us: u64) {
+        self.end_times_us.steps.push(number);
+        self.end_times_us.values.push(end_time_us);
+    }
+
+    /// Gives the latest step a statistic of `device`, or of the process if that is `None`.
+    pub fn set(&mut self, device: Option<Device>, name: &str, value: u64) {
+        let number = self.count();
+        let by_name = self.series.entry(device).or_default();
+        let series = match by_name.get_mut(name) {
+            Some(series) => series,
+            None => by_name.entry(name.to_owned()).or_default(),
+        };
+        series.steps.push(number);
+        series.values.push(value);
+    }
+
+    /// One statistic, if any step has it.
+    pub fn series(&self, device: Option<Device>, name: &str) -> Option<&Series> {
+        self.series.get(&device)?.get(name)
+    }
+
+    /// Every statistic, with its device and name.
+    pub fn all_series(&self) -> impl Iterator<Item = (Option<Device>, &str, &Series)> {
+        self.series.iter().flat_map(|(&device, by_name)| {
+            by_name.iter().map(move |(name, series)| (device, name.as_str(), series))
+        })
+    }
+
+    /// The step during which `device` had its event number `ordinal`, counted from 0.
+    ///
+    /// After the last finished step this is the unfinished one. `None` where it cannot be told.
+    pub fn step_of(&self, device: Device, ordinal: u64) -> Option<u64> {
+        let Some(ends) = self.series(Some(device), stat::EVENTS) else {
+            return (self.count() > 0).then(|| self.count().saturating_add(1));
+        };
+        let row = ends.values.partition_point(|&events| events <= ordinal);
+        let next = row.checked_sub(1).map(|before| ends.steps[before].saturating_add(1));
+        match (next, ends.steps.get(row).copied()) {
+            (Some(next), Some(step)) => (next == step).then_some(step),
+            // The device may have come into use late, but its first steps may also be gone.
+            (None, Some(step)) => {
+                let kept_before = self.end_times_us.steps.binary_search(&step.saturating_sub(1));
+                (step == 1 || kept_before.is_ok()).then_some(step)
+            }
+            (next, None) => next,
+        }
+    }
+}
+
+/// One run of Python's garbage collector.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct GcPause {
+    /// When it began, in microseconds since the Unix epoch.
+    pub start_us: u64,
+    /// How long it took.
+    pub duration_us: u64,
+    /// The oldest generation that it examined.
+    pub generation: u8,
+    /// How many objects it freed.
+    pub collected: u64,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_event_belongs_to_the_step_that_ends_after_it() {
+        let mut steps = Steps::default();
+        assert_eq!(steps.step_of(Device::CPU, 0), None);
+        for (number, events) in [(1, 10), (2, 20), (7, 70)] {
+            steps.push(number, 0);
+            steps.set(Some(Device::CPU), stat::EVENTS, events);
+        }
+        let found = [0, 9, 10, 19, 20, 70].map(|ordinal| steps.step_of(Device::CPU, ordinal));
+        assert_eq!(found, [Some(1), Some(1), Some(2), Some(2), None, Some(8)]);
+    }
+}

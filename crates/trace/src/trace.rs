@@ -1,0 +1,155 @@
+use crate::{
+    Device, Events, GcPause, Lanes, Metadata, Rank, Stacks, State, Steps, Usage, coded_enum,
+};
+
+/// One process's memory.
+#[derive(Debug, Clone, Default)]
+pub struct Trace {
+    /// Where it came from.
+    pub origin: Origin,
+    /// Its place in a distributed job, if it says.
+    pub rank: Option<Rank>,
+    /// The stacks that events and blocks refer to.
+    pub stacks: Stacks,
+    /// The streams and pools that they refer to.
+    pub lanes: Lanes,
+    /// The devices that had memory, in order.
+    pub devices: Vec<DeviceTrace>,
+    /// Finished steps.
+    pub steps: Steps,
+    /// Runs of Python's collector, oldest first.
+    pub gc_pauses: Vec<GcPause>,
+}
+
+impl Trace {
+    /// What only a capture knows.
+    pub fn capture(&self) -> Option<&CaptureInfo> {
+        match &self.origin {
+            Origin::Capture(info) => Some(info),
+            Origin::Snapshot => None,
+        }
+    }
+}
+
+/// The kind of file that a trace was read from.
+#[derive(Debug, Clone, Default)]
+pub enum Origin {
+    /// A snapshot that PyTorch wrote.
+    #[default]
+    Snapshot,
+    /// A capture that memgauge wrote.
+    Capture(Box<CaptureInfo>),
+}
+
+/// The state of a capture as a file.
+#[derive(Debug, Clone)]
+pub struct CaptureInfo {
+    /// The recorded process.
+    pub metadata: Metadata,
+    /// How the file ends.
+    pub ending: Ending,
+    /// Whether the writer gave up history to stay under its size cap.
+    pub capped: bool,
+    /// Whether part of the file fails its checksum or cannot be decoded.
+    pub damaged: bool,
+}
+
+/// How a capture ends.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    /// The recorder closed it.
+    Closed(Outcome),
+    /// The recorder still has it open.
+    Running,
+    /// The process died without closing it.
+    Abrupt,
+    /// The recorder gave up because it could not write, and the job went on.
+    WriteFailed,
+    /// The file is shorter than the recorder left it.
+    Cut,
+}
+
+coded_enum! {
+    /// Why a recording was closed.
+    pub enum Outcome {
+        /// The recorded code came to its end.
+        Finished = 0,
+        /// It raised an exception.
+        Raised = 1,
+        /// It reached the number of steps that was asked for.
+        StepLimit = 2,
+    }
+}
+
+/// How a device's history begins.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Start {
+    /// With the recording: nothing that was recorded is missing from the front.
+    #[default]
+    Whole,
+    /// It frees blocks that it never allocated: either recording began late or entries were lost.
+    Unclear,
+    /// PyTorch's ring buffer is known to have dropped entries.
+    Wrapped,
+}
+
+/// Figures over a whole recording, including the parts whose events were not kept.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Totals {
+    /// Entries of the trace.
+    pub events: u64,
+    /// The highest of each figure. They need not have been at the same moment.
+    pub peak: Usage,
+}
+
+/// One device's history.
+#[derive(Debug, Clone)]
+pub struct DeviceTrace {
+    /// Which device.
+    pub device: Device,
+    /// Whether it was a stand-in for real hardware.
+    pub simulated: bool,
+    /// How the history begins.
+    pub start: Start,
+    /// What the recorder had counted when the latest stretch began.
+    pub earlier: Totals,
+    /// The history that was kept, oldest first. There is at least one stretch.
+    pub stretches: Vec<Stretch>,
+}
+
+impl DeviceTrace {
+    /// Entries of the trace, kept or not.
+    pub fn event_count(&self) -> u64 {
+        self.stretches.last().map_or(0, Stretch::end_ordinal).max(self.earlier.events)
+    }
+
+    /// Entries that are at hand.
+    pub fn kept_event_count(&self) -> u64 {
+        self.stretches.iter().map(|stretch| stretch.events.len() as u64).sum()
+    }
+}
+
+/// Events with no gap among them, and the state that they start from.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Stretch {
+    /// How many events the device had before these.
+    pub first_ordinal: u64,
+    /// What was live before the first event.
+    pub start: State,
+    /// The events.
+    pub events: Events,
+}
+
+impl Stretch {
+    /// How many events the device had after these.
+    pub fn end_ordinal(&self) -> u64 {
+        self.first_ordinal.saturating_add(self.events.len() as u64)
+    }
+
+    /// What was live on `device` after the first `count` events.
+    pub fn state_after(&self, device: Device, count: usize) -> State {
+        let mut state = self.start.clone();
+        self.events.iter().take(count).for_each(|event| state.apply(device, event));
+        state
+    }
+}
