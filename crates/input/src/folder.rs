@@ -1,0 +1,79 @@
+//! Finds a run's files in a folder that may also hold logs, checkpoints and earlier runs.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use memgauge_snapshot::Error as SnapshotError;
+use memgauge_trace::capture;
+
+use crate::{Problem, attempts, open, rank};
+
+#[derive(Default)]
+pub struct Listing {
+    pub current: Vec<PathBuf>,
+    pub earlier: Vec<PathBuf>,
+}
+
+/// With a `launch`, only its captures are listed.
+pub fn list(folder: &Path, launch: Option<&str>) -> io::Result<Listing> {
+    let (mut captures, mut others) = (Vec::new(), Vec::new());
+    for path in files(folder, true)? {
+        let peeked = open::peek(&path).ok();
+        let plausible = peeked.as_ref().is_some_and(|it| could_be_ours(&it.0));
+        match peeked.and_then(|(_, input)| capture::read_header(input).ok()?) {
+            Some(header) if launch.is_none_or(|it| it == header.metadata.launch) => {
+                captures.push((header, path));
+            }
+            None if launch.is_none() && (plausible || has_our_extension(&path)) => {
+                others.push(path)
+            }
+            _ => {}
+        }
+    }
+    let (current, earlier) = attempts::split_latest(captures);
+    Ok(Listing { current: [current, others].concat(), earlier })
+}
+
+/// The visible files of a folder, and of its subfolders that are named for a rank.
+fn files(folder: &Path, descend: bool) -> io::Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for entry in folder.read_dir()? {
+        let path = entry?.path();
+        let name = name(&path);
+        if name.starts_with('.') {
+            continue;
+        }
+        if path.is_file() {
+            paths.push(path);
+        } else if descend && path.is_dir() && rank::in_name(&name).is_some() {
+            paths.extend(files(&path, false)?);
+        }
+    }
+    // Shorter first, so that `9` comes before `10`.
+    paths.sort_by(|a, b| (a.as_os_str().len(), a).cmp(&(b.as_os_str().len(), b)));
+    Ok(paths)
+}
+
+fn name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+fn could_be_ours(start: &[u8]) -> bool {
+    let text = start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(start).trim_ascii_start();
+    capture::has_magic(start) || matches!(text.first(), Some(0x80 | b'{' | b'[' | b'<'))
+}
+
+fn has_our_extension(path: &Path) -> bool {
+    name(path).split('.').skip(1).any(|part| ["pickle", "pkl", "memgauge"].contains(&part))
+}
+
+/// Whether a file that could not be read was never meant as a snapshot, like a `config.json`.
+pub fn is_bystander(path: &Path, problem: &Problem) -> bool {
+    let broken_snapshot = matches!(
+        problem,
+        Problem::Snapshot(
+            SnapshotError::CutOff | SnapshotError::Malformed(_) | SnapshotError::Limit(_)
+        )
+    );
+    matches!(problem, Problem::Snapshot(_)) && !broken_snapshot && !has_our_extension(path)
+}

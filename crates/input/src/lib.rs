@@ -1,0 +1,172 @@
+//! From the paths that a user names to traces: folders, compression, formats, ranks and restarts.
+
+mod attempts;
+mod folder;
+mod open;
+mod rank;
+
+use std::path::{Path, PathBuf};
+
+use memgauge_trace::{Trace, capture};
+use rayon::prelude::*;
+
+/// Why a path gives no trace. Each message follows the path and a colon.
+#[derive(Debug, thiserror::Error)]
+pub enum Problem {
+    /// The operating system refused.
+    #[error("{}", describe(.0))]
+    Io(#[from] std::io::Error),
+    /// It is no snapshot, or a broken one.
+    #[error(transparent)]
+    Snapshot(#[from] memgauge_snapshot::Error),
+    /// It is a capture that cannot be opened.
+    #[error(transparent)]
+    Capture(#[from] capture::Error),
+    /// It is a folder with nothing of ours.
+    #[error("the folder holds no snapshot or capture")]
+    EmptyFolder,
+    /// It is compressed more times over than any real file.
+    #[error("it is compressed several times over; unpack it first")]
+    Nested,
+}
+
+fn describe(error: &std::io::Error) -> String {
+    match error.kind() {
+        std::io::ErrorKind::NotFound => "no such file or folder".to_owned(),
+        std::io::ErrorKind::UnexpectedEof => memgauge_snapshot::Error::CutOff.to_string(),
+        _ => format!("it cannot be read: {error}"),
+    }
+}
+
+/// A path that gives no trace.
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {problem}", path.display())]
+pub struct Unreadable {
+    /// The path as it was named or found.
+    pub path: PathBuf,
+    /// What is wrong with it.
+    pub problem: Problem,
+}
+
+/// What was made of one file.
+#[derive(Debug)]
+pub struct Loaded<T> {
+    /// The file.
+    pub path: PathBuf,
+    /// The rank that it states or that its name implies; otherwise its place among the files.
+    pub rank: u32,
+    /// The result.
+    pub value: T,
+}
+
+/// What was made of all the files.
+#[derive(Debug)]
+pub struct Run<T> {
+    /// The files that were read, by rank.
+    pub files: Vec<Loaded<T>>,
+    /// Those that were not.
+    pub unreadable: Vec<Unreadable>,
+    /// Captures in the folders that belong to earlier runs, and were left out.
+    pub earlier: Vec<PathBuf>,
+}
+
+/// The files that some paths stand for.
+#[derive(Debug, Default)]
+pub struct Selection {
+    files: Vec<Candidate>,
+    unreadable: Vec<Unreadable>,
+    earlier: Vec<PathBuf>,
+}
+
+#[derive(Debug)]
+struct Candidate {
+    path: PathBuf,
+    /// Whether it was found in a folder, where it may simply be none of our business.
+    found: bool,
+}
+
+impl Selection {
+    /// Takes each file as it is, and from each folder its snapshots and its latest run's captures.
+    pub fn of(paths: &[impl AsRef<Path>]) -> Self {
+        let mut selection = Self::default();
+        for path in paths.iter().map(AsRef::as_ref) {
+            if path.is_dir() {
+                selection.add_folder(path, None);
+            } else {
+                selection.files.push(Candidate { path: path.to_owned(), found: false });
+            }
+        }
+        selection
+    }
+
+    /// Takes only the captures that one `memgauge run` left in `folder`, from its last attempt.
+    pub fn of_launch(folder: &Path, launch: &str) -> Self {
+        let mut selection = Self::default();
+        selection.add_folder(folder, Some(launch));
+        selection
+    }
+
+    fn add_folder(&mut self, folder: &Path, launch: Option<&str>) {
+        let problem = match folder::list(folder, launch) {
+            Ok(listing) if listing.current.is_empty() => Problem::EmptyFolder,
+            Ok(listing) => {
+                let found = listing.current.into_iter().map(|path| Candidate { path, found: true });
+                self.files.extend(found);
+                return self.earlier.extend(listing.earlier);
+            }
+            Err(error) => error.into(),
+        };
+        self.unreadable.push(Unreadable { path: folder.to_owned(), problem });
+    }
+
+    /// Whether there is no file to read.
+    pub fn is_empty(&self) -> bool {
+        self.files.is_empty()
+    }
+
+    /// The bytes on disk that [`Self::load`] will go through.
+    pub fn total_bytes(&self) -> u64 {
+        self.files.iter().filter_map(|file| file.path.metadata().ok()).map(|it| it.len()).sum()
+    }
+
+    /// Reads the files in parallel. Each trace goes to `reduce` and is then dropped, so memory does
+    /// not grow with their number. `progress` hears of bytes as they are read.
+    pub fn load<T: Send>(
+        self,
+        progress: &(dyn Fn(u64) + Sync),
+        reduce: impl Fn(Trace) -> T + Sync,
+    ) -> Run<T> {
+        let read = |file: &Candidate| {
+            let trace = open::trace(&file.path, progress)?;
+            let rank = match trace.capture() {
+                Some(_) => Some(trace.rank.map_or(0, |it| it.rank)),
+                None => rank::from_path(&file.path),
+            };
+            Ok((rank, reduce(trace)))
+        };
+        // The global pool would not survive a fork of the Python process that we may be in.
+        let pool = (self.files.len() > 1).then(|| rayon::ThreadPoolBuilder::new().build().ok());
+        let results: Vec<Result<_, Problem>> = match pool.flatten() {
+            Some(pool) => pool.install(|| self.files.par_iter().map(read).collect()),
+            None => self.files.iter().map(read).collect(),
+        };
+
+        let any_read = results.iter().any(Result::is_ok);
+        let mut run = Run { files: Vec::new(), unreadable: self.unreadable, earlier: self.earlier };
+        let mut place = 0;
+        for (Candidate { path, found }, result) in self.files.into_iter().zip(results) {
+            match result {
+                Ok((rank, value)) => {
+                    run.files.push(Loaded { path, rank: rank.unwrap_or(place), value })
+                }
+                Err(problem) if found && any_read && folder::is_bystander(&path, &problem) => {
+                    continue;
+                }
+                Err(problem) => run.unreadable.push(Unreadable { path, problem }),
+            }
+            place += 1;
+        }
+        run.files.sort_by_key(|file| file.rank);
+        run
+    }
+}

@@ -1,0 +1,218 @@
+//! Finds the parts of a snapshot among the objects that were read.
+
+use std::collections::BTreeMap;
+
+use memgauge_trace::{
+    Block, Device, DeviceKind, Events, Lane, Segment, StackId, Steps, Trace, stat,
+};
+
+use crate::Error;
+use crate::heap::{Heap, List};
+use crate::history::{self, Dump};
+use crate::value::{Kind, Value};
+use crate::words::Key;
+
+pub fn trace(heap: Heap, root: Value) -> Result<Trace, Error> {
+    let budget = heap.object_count().saturating_mul(4).saturating_add(1 << 20);
+    let mut reader = Reader { heap, budget };
+    let (segments, traces) = reader.top_level(root)?;
+    let mut dumps = BTreeMap::new();
+    for segment in reader.list(segments, Key::Segments)? {
+        reader.segment(segment, &mut dumps)?;
+    }
+    reader.traces(traces, &mut dumps)?;
+
+    let kind = reader.device_kind(root, &dumps);
+    let step_ends = reader.step_ends(root);
+    let devices: Vec<_> = dumps
+        .into_iter()
+        .map(|(index, dump)| history::rewind(Device { kind, index }, dump))
+        .collect();
+    let mut steps = Steps::default();
+    for (number, end_us) in (1..).zip(step_ends) {
+        steps.push(number, end_us);
+        for history in &devices {
+            let times = history.stretches[0].events.times_us();
+            if times.last().is_some_and(|&time| time > 0) {
+                let events = times.partition_point(|&time| time <= end_us);
+                steps.set(Some(history.device), stat::EVENTS, events as u64);
+            }
+        }
+    }
+    let Heap { stacks, lanes, .. } = reader.heap;
+    Ok(Trace { stacks, lanes, devices, steps, ..Trace::default() })
+}
+
+struct Reader {
+    heap: Heap,
+    /// How many more items may be visited. A pickle can share one list a million times over.
+    budget: usize,
+}
+
+impl Reader {
+    /// The lists of segments and of traces. The oldest snapshots are only the first.
+    fn top_level(&self, root: Value) -> Result<(Value, Value), Error> {
+        let has = |dict, key| self.heap.get(dict, key) != Value::NONE;
+        if has(root, Key::Segments) || has(root, Key::DeviceTraces) {
+            return Ok((
+                self.heap.get(root, Key::Segments),
+                self.heap.get(root, Key::DeviceTraces),
+            ));
+        }
+        match self.heap.items(root) {
+            Some(items) if items.first().is_none_or(|&it| has(it, Key::TotalSize)) => {
+                Ok((root, Value::NONE))
+            }
+            _ => Err(Error::NotASnapshot),
+        }
+    }
+
+    /// The items of the list under `key`, which may be absent.
+    fn list(&mut self, list: Value, key: Key) -> Result<Vec<Value>, Error> {
+        if list.is(Kind::None) {
+            return Ok(Vec::new());
+        }
+        let items = self.heap.items(list).map(|items| items.into_owned());
+        let items =
+            items.ok_or_else(|| Error::Malformed(format!("'{}' is not a list", key.text())))?;
+        let cost = |item| self.heap.entries(item).map_or(0, <[Value]>::len) / 64 + 1;
+        let left = self.budget.checked_sub(items.iter().map(|&item| cost(item)).sum());
+        self.budget = left.ok_or(Error::Limit("it repeats the same objects over and over"))?;
+        Ok(items)
+    }
+
+    fn size(&self, dict: Value, key: Key, owner: &str) -> Result<u64, Error> {
+        self.heap.as_size(self.heap.get(dict, key)).ok_or_else(|| invalid(owner, key))
+    }
+
+    fn stack(&mut self, dict: Value, owner: &str) -> Result<StackId, Error> {
+        self.heap
+            .as_stack(self.heap.get(dict, Key::Frames))
+            .ok_or_else(|| invalid(owner, Key::Frames))
+    }
+
+    fn segment(&mut self, segment: Value, dumps: &mut BTreeMap<u8, Dump>) -> Result<(), Error> {
+        const OWNER: &str = "a segment";
+        let int = |key| self.heap.as_int(self.heap.get(segment, key));
+        let index =
+            u8::try_from(int(Key::Device).unwrap_or(0)).map_err(|_| invalid(OWNER, Key::Device))?;
+        let mut address = int(Key::Address).ok_or_else(|| invalid(OWNER, Key::Address))?;
+        let expandable = int(Key::IsExpandable) == Some(1);
+        let pool = self.heap.as_pool(self.heap.get(segment, Key::SegmentPoolId));
+        let lane = Lane { stream: int(Key::Stream).unwrap_or(0), pool };
+        let lane = self.heap.lanes.intern(lane);
+        let size = self.size(segment, Key::TotalSize, OWNER)?;
+
+        let dump = dumps.entry(index).or_default();
+        dump.state.usage.reserved = dump.state.usage.reserved.saturating_add(size);
+        dump.state.segments.insert(address, Segment { size, lane, expandable });
+        if !expandable && self.stack(segment, OWNER)? != StackId::EMPTY {
+            dump.segments_with_stacks.insert(address);
+        }
+        for block in self.list(self.heap.get(segment, Key::Blocks), Key::Blocks)? {
+            let size = self.size(block, Key::Size, "a block")?;
+            if let Some(live) = self.live_block(block, size)? {
+                dump.state.blocks.insert(address, Block { lane, ..live });
+            }
+            // Blocks tile their segment, and PyTorch 2.0 gives them no address of their own.
+            address = address.wrapping_add(size);
+        }
+        Ok(())
+    }
+
+    fn live_block(&mut self, block: Value, size: u64) -> Result<Option<Block>, Error> {
+        const OWNER: &str = "a block";
+        let state = self.heap.as_bytes(self.heap.get(block, Key::State));
+        let pending_free = match state.ok_or_else(|| invalid(OWNER, Key::State))? {
+            b"active_allocated" => false,
+            state if state.starts_with(b"active") => true,
+            _ => return Ok(None),
+        };
+        // PyTorch 2.0 keeps a block's stack in a list of its owners, the latest first.
+        let owner = self.list(self.heap.get(block, Key::History), Key::History)?.first().copied();
+        let size = self
+            .size(block, Key::RequestedSize, OWNER)
+            .or_else(|_| self.size(owner.unwrap_or(Value::NONE), Key::RealSize, OWNER))
+            .unwrap_or(size);
+        let stack = self.stack(owner.unwrap_or(block), OWNER)?;
+        Ok(Some(Block { size, stack, lane: Default::default(), inherited: true, pending_free }))
+    }
+
+    fn traces(&mut self, traces: Value, dumps: &mut BTreeMap<u8, Dump>) -> Result<(), Error> {
+        let mut traces: Vec<_> =
+            self.list(traces, Key::DeviceTraces)?.into_iter().enumerate().collect();
+        traces.retain(|(_, trace)| !trace.is(Kind::EmptyList));
+        let alone = traces.len() == 1;
+        for (index, trace) in traces {
+            let index = u8::try_from(index).map_err(|_| Error::Limit("more than 256 devices"))?;
+            let events = match self.heap.as_list(trace) {
+                // The usual file has one device, whose events are all that were read.
+                Some(List::Events(rows)) if alone && rows.len() == self.heap.events.len() => {
+                    std::mem::take(&mut self.heap.events)
+                }
+                _ => self.gather(index, trace)?,
+            };
+            if !events.is_empty() {
+                dumps.entry(index).or_default().events = events;
+            }
+        }
+        Ok(())
+    }
+
+    fn gather(&mut self, device: u8, trace: Value) -> Result<Events, Error> {
+        let entries = self.list(trace, Key::DeviceTraces)?.into_iter().enumerate();
+        entries
+            .filter_map(|(place, entry)| {
+                let event = self.heap.as_event(entry).transpose()?;
+                Some(event.map_err(|key| {
+                    invalid(&format!("entry {place} of device {device}'s trace"), key)
+                }))
+            })
+            .collect()
+    }
+
+    /// A snapshot does not name its kind of device, so this goes by what each backend leaves out.
+    fn device_kind(&self, root: Value, dumps: &BTreeMap<u8, Dump>) -> DeviceKind {
+        let mentions = |text: &str| self.heap.stacks.strings().any(|name| name.contains(text));
+        let lanes =
+            || dumps.values().flat_map(|dump| dump.state.segments.iter()).map(|it| it.1.lane);
+        // CUDA's default stream is 0. Other backends give a pointer even for theirs.
+        let never_stream_zero =
+            lanes().next().is_some() && lanes().all(|lane| self.heap.lanes.get(lane).stream != 0);
+        let has_settings = self.heap.get(root, Key::AllocatorSettings) != Value::NONE;
+        let has_times = dumps.values().any(|dump| dump.events.times_us().iter().any(|&it| it > 0));
+        if !has_settings && !has_times && (never_stream_zero || mentions("/torch_npu/")) {
+            DeviceKind::Npu
+        } else if never_stream_zero && (mentions("c10::xpu::") || mentions("/torch/xpu/")) {
+            DeviceKind::Xpu
+        } else {
+            DeviceKind::Cuda
+        }
+    }
+
+    /// When each optimizer update ended. One that wraps another counts once.
+    fn step_ends(&self, root: Value) -> Vec<u64> {
+        let heap = &self.heap;
+        let annotations = heap.items(heap.get(root, Key::ExternalAnnotations)).unwrap_or_default();
+        let (mut ends, mut depth) = (Vec::new(), 0usize);
+        for &annotation in annotations.iter() {
+            let text = |key| heap.as_bytes(heap.get(annotation, key)).unwrap_or_default();
+            if !text(Key::Name).starts_with(b"Optimizer.step#") {
+                continue;
+            }
+            if text(Key::Stage) == b"START" {
+                depth += 1;
+                continue;
+            }
+            depth = depth.saturating_sub(1);
+            if depth == 0 {
+                ends.push(heap.as_int(heap.get(annotation, Key::TimeUs)).unwrap_or(0));
+            }
+        }
+        ends
+    }
+}
+
+fn invalid(owner: &str, key: Key) -> Error {
+    Error::Malformed(format!("{owner} has no valid '{}'", key.text()))
+}

@@ -1,0 +1,393 @@
+//! The objects of a snapshot, stored as they arrive.
+//!
+//! A dict that looks like an event becomes a row of columns at once, and a list of frames becomes
+//! an interned stack. Everything else is rare enough to be kept as it is.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use foldhash::HashMap;
+use memgauge_trace::{
+    Action, Event, Events, FrameId, FrameKind, FrameView, Interner, Lane, Lanes, StackId, Stacks,
+};
+
+use crate::Error;
+use crate::value::{Kind, MAX_INDEX, Value};
+use crate::words::{ACTIONS, HOT_KEYS, Key};
+
+/// The longest string that is kept.
+pub const MAX_STRING_LEN: usize = 64 << 20;
+
+/// The values of a dict under the keys of events and frames.
+type Fields = [Value; HOT_KEYS];
+
+pub enum List {
+    /// Consecutive rows of [`Heap::events`].
+    Events(Range<usize>),
+    Values(Vec<Value>),
+}
+
+pub struct Heap {
+    pub stacks: Stacks,
+    pub lanes: Lanes,
+    pub events: Events,
+    strings: Interner<Box<[u8]>>,
+    wide_ints: Vec<u64>,
+    pairs: Interner<(u64, u64)>,
+    lists: Vec<List>,
+    /// Keys and values in turn.
+    dicts: Vec<Vec<Value>>,
+    /// By the indices of its file and name, and its line.
+    frame_indices: HashMap<(usize, usize, u32), usize>,
+    frame_ids: Vec<FrameId>,
+    frame_lists: Interner<Box<[u32]>>,
+    stack_ids: Vec<StackId>,
+    /// The stacks of lists too long to have arrived in one piece, by index and length.
+    long_stacks: HashMap<(usize, usize), StackId>,
+    scratch: Vec<u32>,
+}
+
+impl Default for Heap {
+    fn default() -> Self {
+        let words = Key::TEXTS.iter().copied().chain(ACTIONS.iter().map(|action| action.0));
+        Self {
+            stacks: Stacks::default(),
+            lanes: Lanes::default(),
+            events: Events::default(),
+            strings: words.map(|word| word.as_bytes().into()).collect(),
+            wide_ints: Vec::new(),
+            pairs: [(0, 0)].into_iter().collect(),
+            lists: Vec::new(),
+            dicts: Vec::new(),
+            frame_indices: HashMap::default(),
+            frame_ids: Vec::new(),
+            frame_lists: Interner::default(),
+            stack_ids: Vec::new(),
+            long_stacks: HashMap::default(),
+            scratch: Vec::new(),
+        }
+    }
+}
+
+/// Building.
+impl Heap {
+    /// Fails once a table is so long that its indices could soon be confused.
+    ///
+    /// Readers call this at least once for each mebibyte of input.
+    pub fn check_room(&self) -> Result<(), Error> {
+        let lens = [
+            self.events.len(),
+            self.strings.len(),
+            self.wide_ints.len(),
+            self.pairs.len(),
+            self.lists.len(),
+            self.dicts.len(),
+            self.frame_ids.len(),
+            self.stack_ids.len(),
+        ];
+        if lens.into_iter().any(|len| len > MAX_INDEX - 2 * MAX_STRING_LEN) {
+            return Err(Error::Limit("more than 134 million events, or other objects of one kind"));
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn int(&mut self, number: u64) -> Value {
+        Value::inline(number).unwrap_or_else(|| self.wide_int(number))
+    }
+
+    pub fn wide_int(&mut self, number: u64) -> Value {
+        self.wide_ints.push(number);
+        Value::new(Kind::WideInt, self.wide_ints.len() - 1)
+    }
+
+    #[inline]
+    pub fn string(&mut self, bytes: &[u8]) -> Value {
+        let known = self.strings.get_index_of(bytes);
+        Value::new(Kind::Str, known.unwrap_or_else(|| self.strings.insert_full(bytes.into()).0))
+    }
+
+    /// `list` with `items` added, or `None` if it is no list.
+    #[inline]
+    pub fn append(&mut self, list: Value, items: &[Value]) -> Option<Value> {
+        if list.is(Kind::EmptyList) {
+            if let [first, second] = *items
+                && let (Some(first), Some(second)) = (first.as_inline(), second.as_inline())
+            {
+                let pair = (first, second);
+                let index = if pair == (0, 0) { 0 } else { self.pairs.insert_full(pair).0 };
+                return Some(Value::new(Kind::Pair, index));
+            }
+            if let Some(stack) = self.fold_stack(items) {
+                return Some(stack);
+            }
+        }
+        self.append_slowly(list, items)
+    }
+
+    /// `dict` with `entries` (keys and values in turn) added, or `None` if it is no dict.
+    #[inline]
+    pub fn set_items(&mut self, dict: Value, entries: &[Value]) -> Option<Value> {
+        match dict.kind() {
+            // A dict that gets one entry at a time is not complete yet.
+            Kind::EmptyDict if entries.len() > 2 => {
+                Some(self.fold_dict(&fields(entries)).unwrap_or_else(|| self.new_dict(entries)))
+            }
+            Kind::EmptyDict => Some(self.new_dict(entries)),
+            Kind::Dict => {
+                self.dicts[dict.index()].extend(entries);
+                Some(dict)
+            }
+            Kind::Ignored => Some(dict),
+            _ => None,
+        }
+    }
+
+    fn new_dict(&mut self, entries: &[Value]) -> Value {
+        self.dicts.push(entries.to_vec());
+        Value::new(Kind::Dict, self.dicts.len() - 1)
+    }
+
+    fn append_slowly(&mut self, list: Value, items: &[Value]) -> Option<Value> {
+        let index = match list.kind() {
+            Kind::Ignored => return Some(list),
+            _ if items.is_empty() => return Some(list),
+            Kind::List => list.index(),
+            _ => {
+                let contents = match items.iter().find(|item| item.is(Kind::Event)) {
+                    Some(first) if list.is(Kind::EmptyList) => {
+                        List::Events(first.index()..first.index())
+                    }
+                    _ => List::Values(self.items(list)?.into_owned()),
+                };
+                self.lists.push(contents);
+                self.lists.len() - 1
+            }
+        };
+        let mut items = items;
+        if let List::Events(rows) = &mut self.lists[index] {
+            while let [item, rest @ ..] = items {
+                match item.kind() {
+                    Kind::Event if item.index() == rows.end => rows.end += 1,
+                    Kind::UnknownEvent => {}
+                    _ => break,
+                }
+                items = rest;
+            }
+            if !items.is_empty() {
+                self.lists[index] = List::Values(event_values(rows.clone()));
+            }
+        }
+        if let List::Values(values) = &mut self.lists[index] {
+            values.extend(items);
+        }
+        Some(Value::new(Kind::List, index))
+    }
+
+    #[inline]
+    fn fold_stack(&mut self, items: &[Value]) -> Option<Value> {
+        if items.is_empty() || !items.iter().fold(true, |all, item| all & item.is(Kind::Frame)) {
+            return None;
+        }
+        self.scratch.clear();
+        self.scratch.extend(items.iter().map(|frame| frame.index() as u32));
+        let index = self.frame_lists.get_index_of(&self.scratch[..]).unwrap_or_else(|| {
+            let frames = items.iter().map(|frame| self.frame_ids[frame.index()]);
+            self.stack_ids.push(self.stacks.stack_of(frames));
+            self.frame_lists.insert_full(self.scratch[..].into()).0
+        });
+        Some(Value::new(Kind::Stack, index))
+    }
+
+    #[inline]
+    fn fold_dict(&mut self, fields: &Fields) -> Option<Value> {
+        if !fields[Key::Action as usize].is(Kind::Str) {
+            return self.fold_frame(fields);
+        }
+        Some(match self.fold_event(fields).ok()? {
+            Some(event) => {
+                self.events.push(event);
+                Value::new(Kind::Event, self.events.len() - 1)
+            }
+            None => Value::new(Kind::UnknownEvent, 0),
+        })
+    }
+
+    /// The event, `None` for an unknown action, or the key whose value is missing or wrong.
+    #[inline]
+    fn fold_event(&mut self, fields: &Fields) -> Result<Option<Event>, Key> {
+        let field = |key: Key| fields[key as usize];
+        if !field(Key::Action).is(Kind::Str) {
+            return Err(Key::Action);
+        }
+        let word = field(Key::Action).index().wrapping_sub(Key::TEXTS.len());
+        let Some(&(_, action)) = ACTIONS.get(word) else { return Ok(None) };
+        let required = |key| self.as_int(field(key)).ok_or(key);
+        let optional = |key| self.as_int(field(key)).unwrap_or(0);
+        let size = || self.as_size(field(Key::Size)).ok_or(Key::Size);
+        let (address, size) = match action {
+            Action::Marker => (0, 0),
+            Action::Oom => (optional(Key::DeviceFree), size()?),
+            _ => (required(Key::Addr)?, size()?),
+        };
+        let time_us = optional(Key::TimeUs);
+        let lane = Lane { stream: optional(Key::Stream), pool: self.as_pool(field(Key::PoolId)) };
+        let stack = self.as_stack(field(Key::Frames)).ok_or(Key::Frames)?;
+        Ok(Some(Event { action, address, size, stack, lane: self.lanes.intern(lane), time_us }))
+    }
+
+    fn fold_frame(&mut self, fields: &Fields) -> Option<Value> {
+        let [file, name, line] =
+            [Key::Filename, Key::Name, Key::Line].map(|it| fields[it as usize]);
+        if !(file.is(Kind::Str) && name.is(Kind::Str)) {
+            return None;
+        }
+        // PyTorch writes -1 or 2^64-1 where it does not know the line.
+        let line = line.as_inline().and_then(|line| line.try_into().ok()).unwrap_or(0);
+        let next = self.frame_ids.len();
+        let index = *self.frame_indices.entry((file.index(), name.index(), line)).or_insert(next);
+        if index == next {
+            let [file, name] =
+                [file, name].map(|it| String::from_utf8_lossy(&self.strings[it.index()]));
+            let view =
+                FrameView { kind: frame_kind(&file), ..FrameView::python(&file, &name, line) };
+            self.frame_ids.push(self.stacks.intern(view));
+        }
+        Some(Value::new(Kind::Frame, index))
+    }
+}
+
+/// Reading back.
+impl Heap {
+    /// How many events and dicts there are.
+    pub fn object_count(&self) -> usize {
+        self.events.len() + self.dicts.len()
+    }
+
+    #[inline]
+    pub fn as_int(&self, value: Value) -> Option<u64> {
+        value.as_inline().or_else(|| value.is(Kind::WideInt).then(|| self.wide_ints[value.index()]))
+    }
+
+    /// An integer that was not negative.
+    #[inline]
+    pub fn as_size(&self, value: Value) -> Option<u64> {
+        self.as_int(value).filter(|&size| size as i64 >= 0)
+    }
+
+    pub fn as_bytes(&self, value: Value) -> Option<&[u8]> {
+        value.is(Kind::Str).then(|| &*self.strings[value.index()])
+    }
+
+    #[inline]
+    pub fn as_pool(&self, value: Value) -> (u64, u64) {
+        if value.is(Kind::Pair) { self.pairs[value.index()] } else { (0, 0) }
+    }
+
+    /// The stack of a list of frames, which may be absent.
+    #[inline]
+    pub fn as_stack(&mut self, value: Value) -> Option<StackId> {
+        match value.kind() {
+            Kind::Stack => Some(self.stack_ids[value.index()]),
+            Kind::EmptyList | Kind::None => Some(StackId::EMPTY),
+            _ => self.unfolded_stack(value),
+        }
+    }
+
+    #[cold]
+    fn unfolded_stack(&mut self, value: Value) -> Option<StackId> {
+        let Some(List::Values(items)) = self.as_list(value) else { return None };
+        let key = (value.index(), items.len());
+        if let Some(&stack) = self.long_stacks.get(&key) {
+            return Some(stack);
+        }
+        let mut frames = items.clone();
+        for frame in frames.iter_mut().filter(|frame| !frame.is(Kind::Frame)) {
+            *frame = self.fold_frame(&fields(self.entries(*frame)?))?;
+        }
+        let stack = self.fold_stack(&frames).map(|it| self.stack_ids[it.index()])?;
+        self.long_stacks.insert(key, stack);
+        Some(stack)
+    }
+
+    /// Like [`Self::fold_event`], for an item of a trace.
+    pub fn as_event(&mut self, value: Value) -> Result<Option<Event>, Key> {
+        match value.kind() {
+            Kind::Event => Ok(Some(self.events.get(value.index()))),
+            Kind::UnknownEvent => Ok(None),
+            _ => self.fold_event(&fields(self.entries(value).ok_or(Key::Action)?)),
+        }
+    }
+
+    pub fn as_list(&self, value: Value) -> Option<&List> {
+        value.is(Kind::List).then(|| &self.lists[value.index()])
+    }
+
+    /// The items of any kind of list.
+    pub fn items(&self, value: Value) -> Option<Cow<'_, [Value]>> {
+        Some(match value.kind() {
+            Kind::EmptyList => Cow::Borrowed(&[]),
+            Kind::Pair => {
+                let (first, second) = self.pairs[value.index()];
+                vec![Value::inline(first)?, Value::inline(second)?].into()
+            }
+            Kind::Stack => {
+                let frames = self.frame_lists[value.index()].iter();
+                frames.map(|&frame| Value::new(Kind::Frame, frame as usize)).collect()
+            }
+            _ => match self.as_list(value)? {
+                List::Events(rows) => event_values(rows.clone()).into(),
+                List::Values(values) => values.into(),
+            },
+        })
+    }
+
+    /// The keys and values, in turn, of a dict that was not folded.
+    pub fn entries(&self, dict: Value) -> Option<&[Value]> {
+        match dict.kind() {
+            Kind::EmptyDict => Some(&[]),
+            Kind::Dict => Some(&self.dicts[dict.index()]),
+            _ => None,
+        }
+    }
+
+    /// The value under `key`, or `NONE`.
+    pub fn get(&self, dict: Value, key: Key) -> Value {
+        let mut entries = self.entries(dict).unwrap_or_default().chunks_exact(2);
+        let entry =
+            entries.rfind(|entry| entry[0].is(Kind::Str) && entry[0].index() == key as usize);
+        entry.map_or(Value::NONE, |entry| entry[1])
+    }
+}
+
+#[inline]
+fn fields(entries: &[Value]) -> Fields {
+    let mut fields = [Value::NONE; HOT_KEYS];
+    for entry in entries.chunks_exact(2) {
+        if entry[0].is(Kind::Str)
+            && let Some(field) = fields.get_mut(entry[0].index())
+        {
+            *field = entry[1];
+        }
+    }
+    fields
+}
+
+fn event_values(rows: Range<usize>) -> Vec<Value> {
+    rows.map(|row| Value::new(Kind::Event, row)).collect()
+}
+
+/// A snapshot mixes C++ and Python frames, and only the file's name tells them apart.
+fn frame_kind(file: &str) -> FrameKind {
+    const NATIVE: &[&str] = &[
+        "c", "cc", "cpp", "cxx", "cu", "cuh", "h", "hh", "hpp", "hip", "inc", "o", "S", "so",
+        "tcc", "dll", "pyd", "rs",
+    ];
+    let name = file.rsplit(['/', '\\']).next().unwrap_or(file);
+    let extension = name.rsplit_once('.').map_or("", |parts| parts.1);
+    let native = matches!(name, "" | "??" | "<invalid>" | "<artificial>")
+        || NATIVE.contains(&extension)
+        || name.contains(".so.")
+        || (extension.is_empty() && file.contains("/include/"));
+    if native { FrameKind::Native } else { FrameKind::Python }
+}

@@ -1,0 +1,80 @@
+//! Works a device's history back from its state at the dump to the state that it began in.
+
+use foldhash::HashSet;
+use memgauge_trace::{
+    Action, Block, Device, DeviceTrace, Event, Events, Segment, StackId, Start, State, Stretch,
+    Totals,
+};
+
+/// What a snapshot holds of one device.
+#[derive(Default)]
+pub struct Dump {
+    /// The state at the dump. `usage.requested` is not filled in.
+    pub state: State,
+    /// Segments that were allocated while PyTorch was recording.
+    pub segments_with_stacks: HashSet<u64>,
+    pub events: Events,
+}
+
+pub fn rewind(device: Device, dump: Dump) -> DeviceTrace {
+    let Dump { mut state, segments_with_stacks, mut events } = dump;
+    if completions_were_skipped(&state, &events) {
+        events = events.iter().map(complete_at_once).collect();
+    }
+    let lasting = state.blocks.clone();
+    let mut reserved = i128::from(state.usage.reserved);
+    for event in events.iter().rev() {
+        let Event { action, address, size, lane, .. } = event;
+        match action {
+            Action::Alloc => _ = state.blocks.remove(&address),
+            Action::FreeCompleted => {
+                // The stack of a free says nothing of where the block came from.
+                let (stack, inherited, pending_free) = (StackId::EMPTY, true, true);
+                state.blocks.insert(address, Block { size, stack, lane, inherited, pending_free });
+            }
+            Action::FreeRequested => {
+                if let Some(block) = state.blocks.get_mut(&address) {
+                    block.pending_free = false;
+                }
+            }
+            Action::SegmentAlloc | Action::SegmentMap => {
+                reserved -= i128::from(size);
+                state.segments.remove(address, size);
+            }
+            Action::SegmentFree | Action::SegmentUnmap => {
+                reserved += i128::from(size);
+                let expandable = action == Action::SegmentUnmap;
+                state.segments.insert(address, Segment { size, lane, expandable });
+            }
+            Action::Marker | Action::Oom => {}
+        }
+    }
+    state.usage.reserved = reserved.clamp(0, u64::MAX.into()) as u64;
+    state.usage.requested = state.blocks.values().fold(0, |sum, it| it.size.saturating_add(sum));
+
+    // Only what was allocated during the recording has a stack, so its entry must have been lost.
+    let lost_entries = state.blocks.values().any(|block| block.stack != StackId::EMPTY)
+        || state.segments.iter().any(|(address, _)| segments_with_stacks.contains(&address));
+    let frees_strangers = state.blocks.iter().any(|(address, it)| lasting.get(address) != Some(it));
+    let start = match (events.is_empty(), lost_entries, frees_strangers) {
+        (false, true, _) => Start::Wrapped,
+        (false, false, true) => Start::Unclear,
+        _ => Start::Whole,
+    };
+    let stretches = vec![Stretch { first_ordinal: 0, start: state, events }];
+    DeviceTrace { device, simulated: false, start, earlier: Totals::default(), stretches }
+}
+
+/// Whether the history was recorded with `skip_actions=["free_completed"]`.
+fn completions_were_skipped(end: &State, events: &Events) -> bool {
+    let still_waits = |address| end.blocks.get(&address).is_some_and(|it| it.pending_free);
+    !events.actions().contains(&Action::FreeCompleted)
+        && events.iter().any(|it| it.action == Action::FreeRequested && !still_waits(it.address))
+}
+
+fn complete_at_once(event: Event) -> Event {
+    match event.action {
+        Action::FreeRequested => Event { action: Action::FreeCompleted, ..event },
+        _ => event,
+    }
+}
