@@ -1,0 +1,49 @@
+//! What runs inside the user's job: allocator hooks, the Python frame walk and the capture writer.
+//!
+//! Hooks run without the GIL, on any thread, and under locks of PyTorch's. So nothing here calls
+//! Python, and nothing may panic into its caller. There is one lock, the hub's; whoever holds it
+//! waits only for the writer's own thread, and only for a bounded time.
+
+#![allow(unsafe_code)]
+
+mod clock;
+mod fault;
+#[cfg(unix)]
+mod fork;
+mod hub;
+#[cfg_attr(not(target_os = "linux"), path = "native/elsewhere.rs")]
+mod native;
+mod recording;
+mod warn;
+pub mod writer;
+
+pub use clock::now_us;
+pub use hub::{
+    RecordingId, count_cpu_tensors, gc_finished, gc_started, prove_cpu_hooks, prove_stacks,
+    set_rank, start, step, stop,
+};
+pub use native::same_allocator;
+pub use recording::{Options, StepResult};
+pub use warn::warn_once;
+
+/// Why a private interface of Python or PyTorch cannot be trusted here.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Doubt(String);
+
+impl Doubt {
+    fn new(reason: impl Into<String>) -> Self {
+        Self(reason.into())
+    }
+}
+
+/// A Python frame, as the interpreter itself describes it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct KnownFrame {
+    /// `co_filename`.
+    pub file: String,
+    /// `co_name`.
+    pub name: String,
+    /// `f_lineno`, or 0.
+    pub line: u32,
+}

@@ -1,0 +1,111 @@
+//! Hears PyTorch's CPU allocator by standing between it and `c10::alloc_cpu` and `c10::free_cpu`.
+
+use std::ffi::{CStr, c_void};
+use std::sync::OnceLock;
+
+use memgauge_trace::Action;
+
+use super::imports::{self, Slot};
+use super::memory::{Checked, Memory};
+use crate::{Doubt, fault, hub};
+
+// "C-unwind", as `alloc_cpu` reports failure with a C++ exception that must reach PyTorch.
+type Alloc = unsafe extern "C-unwind" fn(usize) -> *mut c_void;
+type Free = unsafe extern "C-unwind" fn(*mut c_void);
+
+const SYMBOLS: [&CStr; 2] = [c"_ZN3c109alloc_cpuEm", c"_ZN3c108free_cpuEPv"];
+
+/// Set before any slot leads to a hook. Tensors keep pointers to `free_hook` after it is removed.
+static ORIGINALS: OnceLock<(Alloc, Free)> = OnceLock::new();
+
+pub struct CpuHooks {
+    /// Each slot, with what it held if our hook is in it now.
+    slots: Vec<(Slot, Option<usize>)>,
+}
+
+impl CpuHooks {
+    pub fn find() -> Result<Self, Doubt> {
+        let mut found = imports::find("libc10.so", &SYMBOLS);
+        let library = found.provider.ok_or(Doubt::new("libc10.so cannot be found or read"))?;
+        let [Some(alloc), Some(free)] = SYMBOLS.map(|symbol| imports::resolve(&library, symbol))
+        else {
+            return Err(Doubt::new("libc10.so does not export alloc_cpu and free_cpu"));
+        };
+        // SAFETY: the mangled names spell out these arguments.
+        ORIGINALS.get_or_init(|| unsafe {
+            (std::mem::transmute::<usize, Alloc>(alloc), std::mem::transmute::<usize, Free>(free))
+        });
+        if fault::injected("hooks") {
+            found.slots.clear();
+        }
+        Ok(Self { slots: found.slots.into_iter().map(|slot| (slot, None)).collect() })
+    }
+
+    pub fn set_installed(&mut self, wanted: bool) {
+        let hooks = [alloc_hook as Alloc as usize, free_hook as Free as usize];
+        for (slot, before) in &mut self.slots {
+            let hook = hooks[slot.symbol];
+            match (wanted, *before) {
+                // SAFETY: each hook calls the original and behaves as it does.
+                (true, None) => *before = unsafe { slot.swap(hook, None) },
+                // If someone has hooked the slot since, they may call us, and we stay.
+                // SAFETY: this is what the slot held.
+                (false, Some(original)) if unsafe { slot.swap(original, Some(hook)) }.is_some() => {
+                    *before = None;
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+fn tell(action: Action, address: *mut c_void, size: usize) {
+    hub::while_listening(|hub| hub.cpu_event(action, address as u64, size as u64));
+}
+
+/// Reports a failed request if it is dropped, which happens only as an exception passes.
+struct Pending(usize);
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        tell(Action::Oom, std::ptr::null_mut(), self.0);
+    }
+}
+
+unsafe extern "C-unwind" fn alloc_hook(size: usize) -> *mut c_void {
+    let Some((alloc, _)) = ORIGINALS.get() else { return std::ptr::null_mut() };
+    let pending = Pending(size);
+    // SAFETY: the call that our caller meant to make.
+    let block = unsafe { alloc(size) };
+    std::mem::forget(pending);
+    if !block.is_null() {
+        tell(Action::Alloc, block, size);
+    }
+    block
+}
+
+unsafe extern "C-unwind" fn free_hook(block: *mut c_void) {
+    // First, since another thread may be given this address as soon as it is free.
+    if !block.is_null() {
+        tell(Action::FreeCompleted, block, 0);
+    }
+    if let Some((_, free)) = ORIGINALS.get() {
+        // SAFETY: the call that our caller meant to make.
+        unsafe { free(block) };
+    }
+}
+
+/// Which storages came from the same allocator as `reference`, and so will be heard when freed.
+///
+/// Each is the address of a `c10::StorageImpl` and of its data. Memory lent by NumPy or mapped from
+/// a file has another deleter, which lies just after the data pointer; the reference shows where.
+pub fn same_allocator(reference: (usize, u64), storages: &[(usize, u64)]) -> Option<Vec<bool>> {
+    let memory = Checked::new().ok()?;
+    let holds_data =
+        |(object, data): (usize, u64), at| memory.word(object, at) == Some(data as usize);
+    let at = (0..128).step_by(8).find(|&at| holds_data(reference, at))?;
+    let deleter = memory.word(reference.0, at + 8)?;
+    let same =
+        |&it: &(usize, u64)| holds_data(it, at) && memory.word(it.0, at + 8) == Some(deleter);
+    Some(storages.iter().map(same).collect())
+}

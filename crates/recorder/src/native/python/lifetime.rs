@@ -1,0 +1,68 @@
+//! Hears of each code object's death, as its address may be another's a moment later.
+//!
+//! A hook has no GIL, so it can hold no reference, and nothing in a code object is sure to differ
+//! from the next one's. So we stand in for the type's destructor, which works on every version.
+
+use std::ffi::{c_int, c_void};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+
+use super::super::memory::Memory;
+use super::symbol;
+use crate::{Doubt, hub};
+
+// "C-unwind", as Python may end a daemon thread with `pthread_exit` from within a destructor.
+type Destructor = unsafe extern "C-unwind" fn(*mut c_void);
+
+/// The offset of `tp_dealloc` in a type object, and its number for `PyType_GetSlot`.
+const TP_DEALLOC: (usize, c_int) = (48, 52);
+
+static ORIGINAL: OnceLock<Destructor> = OnceLock::new();
+
+pub struct Watch {
+    slot: &'static AtomicUsize,
+    original: usize,
+    installed: AtomicBool,
+}
+
+impl Watch {
+    /// The GIL must be held.
+    pub fn new(code_type: usize, memory: &impl Memory) -> Result<Self, Doubt> {
+        type GetSlot = unsafe extern "C" fn(usize, c_int) -> usize;
+        let get_slot = symbol(c"PyType_GetSlot")?;
+        // SAFETY: its signature in the stable ABI. From 3.10 on it takes static types too.
+        let current =
+            unsafe { std::mem::transmute::<usize, GetSlot>(get_slot)(code_type, TP_DEALLOC.1) };
+        if current == 0 || memory.word(code_type, TP_DEALLOC.0) != Some(current) {
+            return Err(Doubt::new("Python's type objects are not laid out as expected"));
+        }
+        // SAFETY: Python has just said that this is the destructor.
+        let original =
+            ORIGINAL.get_or_init(|| unsafe { std::mem::transmute::<usize, Destructor>(current) });
+        // SAFETY: an aligned word of a static type object. Python writes to those, so it is writable.
+        let slot = unsafe { AtomicUsize::from_ptr((code_type + TP_DEALLOC.0) as *mut usize) };
+        Ok(Self { slot, original: *original as usize, installed: AtomicBool::new(false) })
+    }
+
+    pub fn set(&self, wanted: bool) {
+        let ours = destructor as Destructor as usize;
+        let (from, to) = if wanted { (self.original, ours) } else { (ours, self.original) };
+        if self.slot.compare_exchange(from, to, SeqCst, SeqCst).is_ok() {
+            self.installed.store(wanted, SeqCst);
+        }
+    }
+
+    /// False if someone else took the slot before us. No code object may be remembered then.
+    #[inline]
+    pub fn is_installed(&self) -> bool {
+        self.installed.load(SeqCst)
+    }
+}
+
+unsafe extern "C-unwind" fn destructor(code: *mut c_void) {
+    hub::while_listening(|hub| hub.code_died(code as usize));
+    if let Some(original) = ORIGINAL.get() {
+        // SAFETY: the call that Python meant to make.
+        unsafe { original(code) };
+    }
+}

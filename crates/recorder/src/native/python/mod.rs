@@ -1,0 +1,91 @@
+//! Reads the calling thread's Python frames without the GIL.
+//!
+//! A hook runs inside a native call, so that thread's own frames stand still, and each keeps its
+//! code object alive. All that we read of a code object is immutable.
+
+mod code;
+mod layout;
+mod lifetime;
+mod lines;
+mod walk;
+mod walker;
+
+use std::ffi::{CStr, c_void};
+
+use code::Code;
+use layout::Layout;
+pub use walker::Walker;
+
+use super::memory::Checked;
+use crate::{Doubt, KnownFrame, fault};
+
+/// An interpreter whose layout has been proven.
+pub struct Interpreter {
+    layout: Layout,
+    this_thread: unsafe extern "C" fn() -> *mut c_void,
+    code_type: usize,
+    lifetimes: lifetime::Watch,
+}
+
+impl Interpreter {
+    /// Starts or stops telling the hub of each code object that dies.
+    pub fn watch_code(&self, wanted: bool) {
+        self.lifetimes.set(wanted);
+    }
+
+    /// The calling thread's state, or 0 if Python does not know the thread.
+    #[inline]
+    fn thread_state(&self) -> usize {
+        // SAFETY: it reads a thread-local variable, and is meant for callers without the GIL.
+        unsafe { (self.this_thread)() as usize }
+    }
+}
+
+/// The address of one of the interpreter's symbols.
+fn symbol(name: &CStr) -> Result<usize, Doubt> {
+    // SAFETY: the name ends in NUL.
+    let address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) } as usize;
+    (address != 0)
+        .then_some(address)
+        .ok_or_else(|| Doubt(format!("Python does not export {name:?}")))
+}
+
+pub fn prove_interpreter(minor: u8, expected: &[KnownFrame]) -> Result<Interpreter, Doubt> {
+    let memory =
+        Checked::new().map_err(|error| Doubt(format!("no pipe could be made: {error}")))?;
+    let mut layout = Layout::of(minor, &memory)?;
+    if fault::injected("stacks") {
+        layout.frame_previous += 8;
+    }
+    let code_type = symbol(c"PyCode_Type")?;
+    let this_thread = symbol(c"PyGILState_GetThisThreadState")?;
+    let interpreter = Interpreter {
+        layout,
+        // SAFETY: this is its signature in Python's stable ABI.
+        this_thread: unsafe {
+            std::mem::transmute::<usize, unsafe extern "C" fn() -> _>(this_thread)
+        },
+        code_type,
+        lifetimes: lifetime::Watch::new(code_type, &memory)?,
+    };
+
+    let mut raw = Vec::new();
+    let walked = walk::frames(&layout, &memory, interpreter.thread_state(), |it| raw.push(it));
+    let describe = |frame: walk::RawFrame| {
+        let code = Code::read(&interpreter, &memory, frame.code)?;
+        let line = code.line(&layout, frame);
+        Some((!code.is_shim()).then_some(KnownFrame { file: code.file, name: code.name, line }))
+    };
+    let found: Option<Vec<_>> = walked.and_then(|()| raw.into_iter().map(describe).collect());
+    let found: Vec<_> = found.unwrap_or_default().into_iter().flatten().collect();
+    // Python and we spell text that is not valid Unicode differently.
+    let key = |frame: &KnownFrame| {
+        let plain = |text: &str| text.replace(char::REPLACEMENT_CHARACTER, "");
+        (plain(&frame.file), plain(&frame.name), frame.line)
+    };
+    let whole = found.len() == expected.len() || found.len() >= walk::MAX_DEPTH / 2;
+    if !found.is_empty() && whole && found.iter().zip(expected).all(|(a, b)| key(a) == key(b)) {
+        return Ok(interpreter);
+    }
+    Err(Doubt(format!("the frames of this build of Python 3.{minor} are not laid out as expected")))
+}

@@ -1,0 +1,215 @@
+//! The thread that moves records from the ring into compressed pages.
+
+use std::collections::VecDeque;
+use std::io::{self, Write};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use memgauge_trace::Rank;
+use memgauge_trace::capture::StreamKind;
+
+use super::file::CaptureFile;
+use super::pages::Pages;
+use super::ring::Consumer;
+use crate::warn_once;
+
+const LEVEL: i32 = 1;
+
+/// A cut file loses the chunk that it is cut in. So chunks start small and grow with the file, as
+/// an eighth of what came before, until they are long enough to compress well.
+const CHUNK_LENS: (usize, usize) = (128, 64 << 10);
+
+/// The end of a stretch.
+pub struct Boundary {
+    /// Where in the ring's stream it lies.
+    pub offset: u32,
+    /// The number of the stretch that starts there.
+    pub next: u32,
+    pub digest: Vec<u8>,
+    pub landmarks: Vec<u32>,
+}
+
+#[derive(Default)]
+struct Inbox {
+    boundaries: VecDeque<Boundary>,
+    rank: Option<Rank>,
+    finish: bool,
+}
+
+/// Never held across I/O.
+fn lock(inbox: &Mutex<Inbox>) -> MutexGuard<'_, Inbox> {
+    inbox.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The recording threads' handle on the drain thread.
+pub struct Drain {
+    inbox: Arc<Mutex<Inbox>>,
+    thread: JoinHandle<()>,
+}
+
+impl Drain {
+    pub fn wake(&self) {
+        self.thread.thread().unpark();
+    }
+
+    /// Must come before any byte past the boundary is committed.
+    pub fn mark(&self, boundary: Boundary) {
+        lock(&self.inbox).boundaries.push_back(boundary);
+    }
+
+    pub fn set_rank(&self, rank: Rank) {
+        lock(&self.inbox).rank = Some(rank);
+        self.wake();
+    }
+
+    /// Asks the thread to write what is committed, close the file and end.
+    pub fn finish(&self) {
+        lock(&self.inbox).finish = true;
+        self.wake();
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.thread.is_finished()
+    }
+}
+
+impl Drop for Drain {
+    fn drop(&mut self) {
+        self.finish();
+    }
+}
+
+pub fn spawn(file: CaptureFile, consumer: Consumer) -> io::Result<Drain> {
+    let inbox = Arc::<Mutex<Inbox>>::default();
+    let mut worker = Worker {
+        inbox: inbox.clone(),
+        pages: Pages::new(file.geometry.page_len as usize, file.page_count()),
+        file,
+        consumer,
+        compressor: zstd::Encoder::new(Vec::new(), LEVEL)?,
+        stretch: 0,
+        raw_len: 0,
+    };
+    let builder = thread::Builder::new().name("memgauge".into());
+    let thread = with_signals_blocked(|| {
+        builder.spawn(move || {
+            if let Err(error) = worker.run() {
+                worker.file.mark_failed();
+                warn_once(&format!(
+                    "cannot write to {}: {error}; recording has stopped, and the job goes on",
+                    worker.file.path.display()
+                ));
+            }
+        })
+    })?;
+    Ok(Drain { inbox, thread })
+}
+
+/// A thread inherits its signal mask, and the job's signals must go to the job's threads.
+#[cfg(unix)]
+fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
+    // SAFETY: a signal set is plain bits, and each call gets pointers to live ones.
+    unsafe {
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let spawned = spawn();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        spawned
+    }
+}
+
+#[cfg(not(unix))]
+fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
+    spawn()
+}
+
+struct Worker {
+    inbox: Arc<Mutex<Inbox>>,
+    file: CaptureFile,
+    pages: Pages,
+    consumer: Consumer,
+    /// One frame for the whole stretch, flushed at the end of each chunk.
+    compressor: zstd::Encoder<'static, Vec<u8>>,
+    stretch: u32,
+    raw_len: usize,
+}
+
+impl Worker {
+    fn run(&mut self) -> io::Result<()> {
+        // Where the ring is not in the file, this is how much a killed job loses.
+        let interval = Duration::from_millis(if self.file.has_ring() { 1000 } else { 50 });
+        let mut backlog = Vec::new();
+        loop {
+            thread::park_timeout(interval);
+            let (finish, rank) = {
+                let mut inbox = lock(&self.inbox);
+                (inbox.finish, inbox.rank.take())
+            };
+            if rank.is_some() {
+                self.file.update_status(|status| status.rank = rank)?;
+            }
+            self.consumer.copy_backlog(&mut backlog);
+            self.drain(&backlog)?;
+            if finish {
+                self.end_frame()?;
+                return self.file.close();
+            }
+        }
+    }
+
+    fn drain(&mut self, mut backlog: &[u8]) -> io::Result<()> {
+        loop {
+            let offset = self.consumer.offset();
+            let distance = |boundary: &Boundary| boundary.offset.wrapping_sub(offset) as usize;
+            let boundary = {
+                let boundaries = &mut lock(&self.inbox).boundaries;
+                let reached = boundaries.front().is_some_and(|it| distance(it) <= backlog.len());
+                reached.then(|| boundaries.pop_front()).flatten()
+            };
+            let (now, later) = backlog.split_at(boundary.as_ref().map_or(backlog.len(), distance));
+            self.compress(now)?;
+            self.consumer.release(now.len());
+            let Some(boundary) = boundary else { return Ok(()) };
+            self.cross(boundary)?;
+            backlog = later;
+        }
+    }
+
+    fn compress(&mut self, mut raw: &[u8]) -> io::Result<()> {
+        while !raw.is_empty() {
+            let len = (self.raw_len / 8).clamp(CHUNK_LENS.0, CHUNK_LENS.1).min(raw.len());
+            self.compressor.write_all(&raw[..len])?;
+            self.compressor.flush()?;
+            self.store_compressed()?;
+            self.raw_len = self.raw_len.saturating_add(len);
+            raw = &raw[len..];
+        }
+        Ok(())
+    }
+
+    fn store_compressed(&mut self) -> io::Result<()> {
+        let compressed = self.compressor.get_mut();
+        self.pages.append(&mut self.file, StreamKind::Stretch, self.stretch, compressed)?;
+        compressed.clear();
+        Ok(())
+    }
+
+    fn end_frame(&mut self) -> io::Result<()> {
+        self.compressor.do_finish()?;
+        self.store_compressed()
+    }
+
+    fn cross(&mut self, boundary: Boundary) -> io::Result<()> {
+        self.end_frame()?;
+        self.pages.keep(boundary.landmarks);
+        if !boundary.digest.is_empty() {
+            let digest = zstd::bulk::compress(&boundary.digest, LEVEL)?;
+            self.pages.append(&mut self.file, StreamKind::Digest, self.stretch, &digest)?;
+        }
+        self.stretch = boundary.next;
+        self.compressor = zstd::Encoder::new(Vec::new(), LEVEL)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,287 @@
+//! Writes a capture.
+//!
+//! The caller's thread encodes each record into a ring that is mapped onto the file, so a record is
+//! safe from SIGKILL once its call returns. A thread of the writer's compresses the ring into pages.
+//!
+//! Every so often a new stretch begins. It lists what is live and defines its stacks afresh, so it
+//! can be read alone. That lets old stretches go under the size cap, and keeps our tables small.
+
+mod drain;
+mod file;
+mod log;
+mod pages;
+mod ring;
+
+use std::cmp::Reverse;
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub use file::Settings;
+use foldhash::HashMap;
+use log::Log;
+use memgauge_trace::capture::{DeviceRecord, Record, StepRecord};
+use memgauge_trace::{
+    Action, Device, Event, GcPause, LaneId, Lanes, Outcome, Rank, StackId, Stacks, State, Totals,
+    Usage, stat,
+};
+
+/// A stretch may add this many stack nodes, and so may its list of live blocks.
+const MAX_NODES: usize = 60_000;
+
+/// Shorter pauses outlive their stretch only as part of their step's total.
+const LONG_PAUSE_US: u64 = 1000;
+
+/// One capture being written.
+pub struct Writer {
+    log: Log,
+    stacks: Stacks,
+    lanes: Lanes,
+    devices: Vec<Tracked>,
+    selected: Option<(Device, LaneId)>,
+    /// The log's length and the count of stack nodes once the stretch had listed what is live.
+    after_listing: (u64, usize),
+    /// Microseconds of collection in this step, and in all.
+    gc_us: (u64, u64),
+}
+
+struct Tracked {
+    device: Device,
+    simulated: bool,
+    state: State,
+    totals: Totals,
+    step_peak: Usage,
+    /// The stretches with the requested peak, the latest OOM and the reserved peak.
+    landmarks: [Option<u32>; 3],
+}
+
+impl Writer {
+    /// Makes a new file in the settings' folder.
+    pub fn create(settings: Settings) -> io::Result<Self> {
+        Ok(Self {
+            log: Log::create(settings)?,
+            stacks: Stacks::default(),
+            lanes: Lanes::default(),
+            devices: Vec::new(),
+            selected: None,
+            after_listing: (0, 0),
+            gc_us: (0, 0),
+        })
+    }
+
+    /// The file.
+    pub fn path(&self) -> &Path {
+        self.log.path()
+    }
+
+    /// The table for the stack of the next event. Its handles last as long as [`Self::stretch`].
+    #[inline]
+    pub fn stacks(&mut self) -> &mut Stacks {
+        &mut self.stacks
+    }
+
+    /// The table for the lanes of events.
+    #[inline]
+    pub fn lanes(&mut self) -> &mut Lanes {
+        &mut self.lanes
+    }
+
+    /// The number of the stretch being written.
+    #[inline]
+    pub fn stretch(&self) -> u32 {
+        self.log.stretch()
+    }
+
+    /// What is live on a device that has been seen.
+    #[inline]
+    pub fn state(&self, device: Device) -> Option<&State> {
+        self.slot(device).map(|slot| &self.devices[slot].state)
+    }
+
+    /// The figures so far of a device that has been seen.
+    pub fn totals(&self, device: Device) -> Option<Totals> {
+        self.slot(device).map(|slot| self.devices[slot].totals)
+    }
+
+    #[inline]
+    fn slot(&self, device: Device) -> Option<usize> {
+        self.devices.iter().position(|it| it.device == device)
+    }
+
+    /// Starts a device's history from `state`, unless it has one already.
+    pub fn add_device(&mut self, device: Device, simulated: bool, state: State) {
+        if self.slot(device).is_some() {
+            return;
+        }
+        let (step_peak, here) = (state.usage, Some(self.stretch()));
+        let totals = Totals { events: 0, peak: step_peak };
+        let landmarks = [here, None, here];
+        self.devices.push(Tracked { device, simulated, state, totals, step_peak, landmarks });
+        self.list(self.devices.len() - 1, None);
+    }
+
+    /// Records an event.
+    #[inline]
+    pub fn event(&mut self, device: Device, event: Event) {
+        let slot = self.slot(device).unwrap_or_else(|| {
+            self.add_device(device, false, State::default());
+            self.devices.len() - 1
+        });
+        self.write_in(device, event.lane, event.stack, Record::Event(event));
+
+        let here = Some(self.log.stretch());
+        let tracked = &mut self.devices[slot];
+        tracked.state.apply(device, event);
+        let (usage, peak) = (tracked.state.usage, tracked.totals.peak);
+        let news = [
+            usage.requested > peak.requested,
+            event.action == Action::Oom,
+            usage.reserved > peak.reserved,
+        ];
+        for (landmark, is_new) in tracked.landmarks.iter_mut().zip(news) {
+            if is_new {
+                *landmark = here;
+            }
+        }
+        tracked.totals = Totals { events: tracked.totals.events + 1, peak: peak.max(usage) };
+        tracked.step_peak = tracked.step_peak.max(usage);
+        self.rotate_past(self.log.stretch_budget());
+    }
+
+    /// Records the end of a step, with each device's figures for it.
+    pub fn step(&mut self, step: StepRecord) {
+        // The first step covers everything so far, even if it supersedes inferred ones.
+        let first = step.number == 1;
+        for tracked in &mut self.devices {
+            let usage = tracked.state.usage;
+            let step_peak = std::mem::replace(&mut tracked.step_peak, usage);
+            let peak = if first { tracked.totals.peak } else { step_peak };
+            let stats = [
+                (stat::EVENTS, tracked.totals.events),
+                (stat::REQUESTED, usage.requested),
+                (stat::PEAK_REQUESTED, peak.requested),
+                (stat::RESERVED, usage.reserved),
+                (stat::PEAK_RESERVED, peak.reserved),
+            ];
+            for &(name, value) in &stats[..if tracked.device.caches() { 5 } else { 3 }] {
+                self.log.write_lasting(Record::Stat(Some(tracked.device), name, value));
+            }
+        }
+        let in_step = std::mem::take(&mut self.gc_us.0);
+        let gc_us = if first { self.gc_us.1 } else { in_step };
+        self.log.write_lasting(Record::Stat(None, stat::GC_PAUSE_US, gc_us));
+        self.log.write_lasting(Record::Step(step));
+        // Ending a little early keeps steps whole.
+        self.rotate_past(self.log.stretch_budget() / 4 * 3);
+    }
+
+    /// Records a run of Python's collector.
+    pub fn gc_pause(&mut self, pause: GcPause) {
+        self.gc_us = (self.gc_us.0 + pause.duration_us, self.gc_us.1 + pause.duration_us);
+        if pause.duration_us >= LONG_PAUSE_US {
+            self.log.write_lasting(Record::GcPause(pause));
+        } else {
+            self.log.write(Record::GcPause(pause));
+        }
+        self.rotate_past(self.log.stretch_budget());
+    }
+
+    /// Records the process's rank.
+    pub fn set_rank(&self, rank: Rank) {
+        self.log.set_rank(rank);
+    }
+
+    /// Finishes the file, and gives its path.
+    pub fn close(mut self, outcome: Outcome) -> PathBuf {
+        if self.log.wait_out_stall() {
+            self.rotate();
+        }
+        self.log.write(Record::End(outcome));
+        self.log.close()
+    }
+
+    /// Lets go of the file without touching it. For a forked child, where our thread does not exist.
+    pub fn abandon(self) {
+        self.log.abandon();
+    }
+
+    /// Writes a record that needs its stack defined and its lane selected.
+    #[inline]
+    fn write_in(&mut self, device: Device, lane: LaneId, stack: StackId, record: Record<'_>) {
+        if stack != StackId::EMPTY {
+            self.log.define(&self.stacks);
+        }
+        if self.selected != Some((device, lane)) {
+            self.selected = Some((device, lane));
+            self.log.write(Record::Select(device, self.lanes.get(lane)));
+        }
+        self.log.write(record);
+    }
+
+    #[inline]
+    fn rotate_past(&mut self, budget: u64) {
+        let (len, nodes) = self.after_listing;
+        if self.log.stretch_len() - len > budget
+            || self.stacks.node_count() - nodes > MAX_NODES
+            || self.log.stall_is_over()
+        {
+            self.rotate();
+        }
+    }
+
+    #[cold]
+    fn rotate(&mut self) {
+        let by_kind = |kind: usize| self.devices.iter().filter_map(move |it| it.landmarks[kind]);
+        self.log.next_stretch((0..3).flat_map(by_kind).collect());
+        let old = std::mem::take(&mut self.stacks);
+        for slot in 0..self.devices.len() {
+            self.list(slot, Some(&old));
+        }
+        self.after_listing = (self.log.stretch_len(), self.stacks.node_count());
+    }
+
+    /// Introduces a device to the stretch with as much of its state as fits, the largest blocks
+    /// first. Their stacks move over from `old`, if they are not in the current table.
+    fn list(&mut self, slot: usize, old: Option<&Stacks>) {
+        let Tracked { device, simulated, totals, .. } = self.devices[slot];
+        let mut state = std::mem::take(&mut self.devices[slot].state);
+        self.log.write(Record::Device(DeviceRecord {
+            device,
+            simulated,
+            totals,
+            usage: state.usage,
+        }));
+        self.selected = None;
+
+        let share = self.devices.len();
+        let end = self.log.stretch_len() + self.log.stretch_budget() / share as u64;
+        let max_nodes = self.stacks.node_count() + MAX_NODES / share;
+        for (address, segment) in state.segments.iter() {
+            if self.log.stretch_len() < end {
+                self.write_in(
+                    device,
+                    segment.lane,
+                    StackId::EMPTY,
+                    Record::Segment(address, segment),
+                );
+            }
+        }
+        let mut blocks: Vec<_> = state.blocks.iter_mut().collect();
+        blocks.sort_unstable_by_key(|(address, block)| (Reverse(block.size), **address));
+        let mut moved = HashMap::default();
+        for (&address, block) in blocks {
+            let fits = self.log.stretch_len() < end;
+            if let Some(old) = old {
+                let stack = block.stack;
+                block.stack = if fits && self.stacks.node_count() < max_nodes {
+                    *moved.entry(stack).or_insert_with(|| self.stacks.import(old, stack))
+                } else {
+                    moved.get(&stack).copied().unwrap_or_default()
+                };
+            }
+            if fits {
+                self.write_in(device, block.lane, block.stack, Record::Block(address, *block));
+            }
+        }
+        self.devices[slot].state = state;
+    }
+}
