@@ -1,0 +1,50 @@
+# Needs only Rust, a C compiler and Python 3.10 or later. Everything else goes into $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+UV := $(BIN)/uv
+export PYO3_PYTHON := $(BIN)/python
+
+.PHONY: demo test lint install wheel bench test-pythons lock clean
+
+demo: install
+	$(BIN)/memgauge run examples/train.py
+
+test: lint install
+	cargo test --locked --workspace --exclude memgauge-python
+	$(BIN)/pytest -n 2
+
+lint: $(VENV)/ready
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+# The demo and the tests use the wheel itself, as a user would.
+install: wheel
+	$(UV) pip install --quiet --python $(BIN)/python --reinstall --no-deps dist/*.whl
+
+wheel: $(VENV)/ready
+	rm -rf dist
+	$(BIN)/maturin build --locked --release --interpreter $(BIN)/python --out dist
+
+bench: install
+	$(BIN)/python benchmarks/record_cpu.py
+
+# make test-pythons PYTHONS="python3.10 python3.14" [TORCH=torch==2.4.1]
+test-pythons: wheel
+	UV=$(UV) TORCH="$(TORCH)" tests/on-pythons $(PYTHONS)
+
+lock: $(VENV)/ready
+	$(UV) pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate \
+		requirements-dev.in --output-file requirements-dev.txt
+
+clean:
+	rm -rf $(VENV) .venvs dist target memgauge-out
+
+$(VENV)/ready: requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "$$(grep '^uv==' requirements-dev.txt)"
+	$(UV) pip install --quiet --python $(BIN)/python --requirements requirements-dev.txt
+	touch $@

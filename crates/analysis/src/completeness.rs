@@ -1,0 +1,140 @@
+//! Says what a trace does not know, and why.
+
+use memgauge_policy::size;
+use memgauge_trace::{CaptureInfo, DeviceTrace, Ending, Outcome, Start, Trace};
+
+use crate::holders::Holder;
+use crate::{Finding, FindingKind, source};
+
+/// What is missing: as findings where history was lost, and as notes where it was never recorded.
+#[derive(Debug, Default)]
+pub struct Gaps {
+    pub findings: Vec<Finding>,
+    pub notes: Vec<String>,
+}
+
+impl Gaps {
+    fn truncated(&mut self, bytes: Option<u64>, message: String) {
+        self.findings.push(Finding {
+            kind: FindingKind::Truncated,
+            rank: 0,
+            bytes,
+            site: None,
+            message,
+        });
+    }
+
+    pub fn of_snapshot(trace: &Trace) -> Self {
+        let mut gaps = Self::default();
+        trace.devices.iter().for_each(|history| gaps.add_snapshot_device(history));
+        if trace.devices.is_empty() {
+            gaps.notes
+                .push("The snapshot was taken before any device memory was allocated.".into());
+        }
+        gaps
+    }
+
+    fn add_snapshot_device(&mut self, history: &DeviceTrace) {
+        let (device, events) = (history.device, history.event_count());
+        let inherited = history.stretches[0].start.usage.requested;
+        let live = size::format(inherited);
+        let call = format!("torch.{}.memory._record_memory_history", device.kind.name());
+        match history.start {
+            Start::Wrapped => self.truncated(Some(inherited), format!(
+                "The history of {device} has lost its start: PyTorch kept only the last {}, so an \
+                 earlier peak may have been higher. To keep more, give {call}() a larger max_entries.",
+                if events == 1 { "event".into() } else { format!("{events} events") },
+            )),
+            Start::Unclear => self.truncated(Some(inherited), format!(
+                "The history of {device} begins partway through the run, with {live} already live: \
+                 recording started late, or max_entries dropped the oldest events. An earlier peak \
+                 may have been higher."
+            )),
+            Start::Whole if events == 0 => self.notes.push(format!(
+                "There is no history for {device}, so this is the state at the dump and not a true \
+                 peak. To record one, call {call}() before the code of interest, or start the job \
+                 with `memgauge run`."
+            )),
+            Start::Whole if inherited > 0 => self.notes.push(format!(
+                "Recording on {device} began with {live} already live, which has no stacks."
+            )),
+            Start::Whole => {}
+        }
+    }
+
+    /// `at_end` gives the requested bytes when the capture ends, and their largest holder.
+    pub fn of_capture(
+        trace: &Trace,
+        info: &CaptureInfo,
+        at_end: impl FnOnce() -> Option<(u64, Option<Holder>)>,
+    ) -> Self {
+        let mut gaps = Self { findings: Vec::new(), notes: info.metadata.missing.clone() };
+        let place = match trace.steps.count() {
+            0 => "before any step had finished".to_owned(),
+            steps => format!("after step {steps}"),
+        };
+        match info.ending {
+            Ending::Closed(Outcome::Finished) => {}
+            Ending::Closed(Outcome::Raised) => {
+                gaps.notes.push(format!("The job raised an exception {place}."));
+            }
+            Ending::Closed(Outcome::StepLimit) => {
+                gaps.notes.push(format!("--steps ended the job {place}."));
+            }
+            Ending::Running => gaps.notes.push("The job is still running; this is its state so far.".into()),
+            Ending::Abrupt => gaps.findings.push(killed(info, &place, at_end())),
+            Ending::WriteFailed => gaps.truncated(None, format!(
+                "The capture ended early, {place}: it could no longer be written, as on a full disk. \
+                 The job went on unrecorded."
+            )),
+            Ending::Cut if info.damaged => {}
+            Ending::Cut => gaps.truncated(None, format!(
+                "The capture ended early, {place}: the file is cut off, as by an interrupted copy. \
+                 This is everything before the cut."
+            )),
+        }
+
+        let count =
+            |of: fn(&DeviceTrace) -> u64| trace.devices.iter().map(of).fold(0, u64::saturating_add);
+        let (kept, all) = (count(DeviceTrace::kept_event_count), count(DeviceTrace::event_count));
+        if info.damaged {
+            gaps.truncated(None, format!(
+                "The capture is damaged, so its history ended early or has a gap. This is what passes \
+                 its checksums: {kept} events."
+            ));
+        } else if kept < all {
+            let cause = if info.capped {
+                format!("to stay under its size cap of {}", size::format(info.metadata.size_cap))
+            } else {
+                "as the disk fell behind or the file is damaged".to_owned()
+            };
+            gaps.truncated(None, format!(
+                "The capture holds {kept} of {all} events, {cause}. The peaks and the count of steps \
+                 still cover the whole run."
+            ));
+        }
+        gaps
+    }
+}
+
+fn killed(info: &CaptureInfo, place: &str, at_end: Option<(u64, Option<Holder>)>) -> Finding {
+    let (bytes, holder) = at_end.map_or((None, None), |(bytes, holder)| (Some(bytes), holder));
+    let mut message = format!(
+        "The process ended abruptly {place}: it was killed, as by the kernel's OOM killer or a \
+         scheduler, or it crashed or called os._exit."
+    );
+    if let Some(bytes) = bytes {
+        message += &format!(" Its tensors held {} then.", size::format(bytes));
+    }
+    if !source::is_local(&info.metadata) {
+        message +=
+            " If this file system does not share locks between machines, it may be running still.";
+    }
+    Finding {
+        kind: FindingKind::Killed,
+        rank: 0,
+        bytes,
+        site: holder.and_then(|it| it.site),
+        message,
+    }
+}

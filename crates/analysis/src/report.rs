@@ -1,0 +1,163 @@
+//! The commands' answers. Field names are JSON keys, and are kept from release to release.
+
+use serde::Serialize;
+
+use crate::{Grouping, Holder, Site};
+
+/// The version of the JSON. It changes only if a key changes its meaning, which is not planned.
+pub const SCHEMA: u32 = 1;
+
+/// What `memgauge report` says.
+#[derive(Debug, Clone, Serialize)]
+pub struct Report {
+    /// [`SCHEMA`].
+    pub schema: u32,
+    /// The devices that had memory, by rank.
+    pub devices: Vec<DeviceReport>,
+    /// What went wrong.
+    pub findings: Vec<Finding>,
+    /// What else bears on the figures.
+    pub notes: Vec<String>,
+    /// The files that were read.
+    pub files: Vec<FileReport>,
+    /// The files that could not be.
+    pub unreadable: Vec<Unreadable>,
+}
+
+/// One device of one process.
+#[derive(Debug, Clone, Serialize)]
+pub struct DeviceReport {
+    /// The process's rank.
+    pub rank: u32,
+    /// Its process id, in a capture.
+    pub pid: Option<u32>,
+    /// `cpu`, `cuda`, `npu` or `xpu`.
+    pub device_type: &'static str,
+    /// The device's number.
+    pub device_index: u8,
+    /// Whether it stood in for real hardware.
+    pub simulated: bool,
+    /// Finished steps.
+    pub steps: u64,
+    /// Entries of its trace.
+    pub events: u64,
+    /// The most that tensors asked for at once.
+    pub peak_requested_bytes: u64,
+    /// The most that the allocator held at once.
+    pub peak_reserved_bytes: u64,
+    /// The step of the requested peak. One more than `steps` means after the last finished one.
+    pub peak_step: Option<u64>,
+    /// Requested bytes when the history ends.
+    pub final_requested_bytes: u64,
+    /// Reserved bytes when the history ends.
+    pub final_reserved_bytes: u64,
+    /// Failed requests among the events at hand.
+    pub ooms: u64,
+    /// The latest of them.
+    pub last_oom: Option<Oom>,
+    /// The most requested bytes in each equal share of the events, where it is known.
+    pub timeline: Vec<Option<u64>>,
+    /// The largest holders at the requested peak.
+    pub holders: Vec<Holder>,
+}
+
+impl DeviceReport {
+    /// As PyTorch writes it.
+    pub fn device_name(&self) -> String {
+        match self.device_type {
+            "cpu" => "cpu".to_owned(),
+            kind => format!("{kind}:{}", self.device_index),
+        }
+    }
+}
+
+/// A request that failed.
+#[derive(Debug, Clone, Serialize)]
+pub struct Oom {
+    /// What it asked for.
+    pub bytes: u64,
+    /// What the device had free, on an accelerator.
+    pub device_free_bytes: Option<u64>,
+    /// The step that it was in.
+    pub step: Option<u64>,
+    /// The code that asked.
+    pub site: Option<Site>,
+}
+
+/// The kinds of [`Finding`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FindingKind {
+    /// The process died without closing its capture.
+    Killed,
+    /// Part of the history is lost.
+    Truncated,
+}
+
+/// Something that went wrong.
+#[derive(Debug, Clone, Serialize)]
+pub struct Finding {
+    /// What kind of thing.
+    pub kind: FindingKind,
+    /// On which rank.
+    pub rank: u32,
+    /// The memory concerned, if any.
+    pub bytes: Option<u64>,
+    /// The code concerned, if any.
+    pub site: Option<Site>,
+    /// The whole of it, in words.
+    pub message: String,
+}
+
+/// A file that was read.
+#[derive(Debug, Clone, Serialize)]
+pub struct FileReport {
+    /// Its path.
+    pub path: String,
+    /// The rank that it is of.
+    pub rank: u32,
+    /// `capture` or `snapshot`.
+    pub kind: &'static str,
+    /// The script or module, in a capture.
+    pub program: Option<String>,
+    /// The machine, in a capture.
+    pub host: Option<String>,
+    /// The process id, in a capture.
+    pub pid: Option<u32>,
+}
+
+/// A file that could not be read.
+#[derive(Debug, Clone, Serialize)]
+pub struct Unreadable {
+    /// Its path.
+    pub path: String,
+    /// Why not.
+    pub message: String,
+}
+
+/// What `memgauge peak` says.
+#[derive(Debug, Clone, Serialize)]
+pub struct Peak {
+    /// [`SCHEMA`].
+    pub schema: u32,
+    /// What the holders are added up by.
+    pub by: Grouping,
+    /// Each device, by rank.
+    pub devices: Vec<DevicePeak>,
+    /// As in the report.
+    pub unreadable: Vec<Unreadable>,
+}
+
+/// One device at its requested peak. The fields are those of [`DeviceReport`].
+#[derive(Debug, Clone, Serialize)]
+#[allow(missing_docs)]
+pub struct DevicePeak {
+    pub rank: u32,
+    pub pid: Option<u32>,
+    pub device_type: &'static str,
+    pub device_index: u8,
+    pub peak_requested_bytes: u64,
+    pub peak_step: Option<u64>,
+    /// Every holder, largest first.
+    pub holders: Vec<Holder>,
+}

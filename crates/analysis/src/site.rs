@@ -1,0 +1,180 @@
+//! Picks from a stack the line that its author would recognise.
+
+use foldhash::HashMap;
+use memgauge_trace::{FrameId, FrameKind, FrameView, StackId, Trace};
+use serde::Serialize;
+
+use crate::source::Sources;
+
+/// A line of code.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub struct Site {
+    /// The file, as the job named it.
+    pub file: String,
+    /// The line, or `None` for a whole file.
+    pub line: Option<u32>,
+    /// The function, with its class where that is known.
+    pub function: Option<String>,
+    /// The text of the line, if the file is at hand and has not changed since the recording.
+    pub code: Option<String>,
+}
+
+/// Whose code a frame is, from the least to the most telling.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Owner {
+    /// Not Python.
+    Nobody,
+    Torch,
+    Library,
+    User,
+}
+
+pub struct Sites<'a> {
+    trace: &'a Trace,
+    owners: HashMap<FrameId, Owner>,
+    frames: HashMap<StackId, Option<FrameId>>,
+    sources: Sources<'a>,
+}
+
+impl<'a> Sites<'a> {
+    pub fn new(trace: &'a Trace) -> Self {
+        let sources = Sources::new(trace.capture().map(|it| &it.metadata));
+        Self { trace, owners: HashMap::default(), frames: HashMap::default(), sources }
+    }
+
+    /// The innermost frame in the user's own code; failing that, outside torch; failing that, in
+    /// Python at all.
+    pub fn frame(&mut self, stack: StackId) -> Option<FrameId> {
+        let Self { trace, owners, frames, .. } = self;
+        let roots = trace.capture().map_or(&[][..], |it| &it.metadata.library_roots);
+        *frames.entry(stack).or_insert_with(|| {
+            let mut best = (Owner::Nobody, None);
+            for id in trace.stacks.walk(stack) {
+                let owner =
+                    *owners.entry(id).or_insert_with(|| owner(trace.stacks.frame(id), roots));
+                if owner > best.0 {
+                    best = (owner, Some(id));
+                }
+            }
+            best.1
+        })
+    }
+
+    pub fn describe(&mut self, frame: FrameId) -> Site {
+        let frame = self.trace.stacks.frame(frame);
+        Site {
+            file: frame.file.to_owned(),
+            line: Some(frame.line),
+            function: Some(frame.function()),
+            code: self.sources.line(frame.file, frame.line),
+        }
+    }
+
+    pub fn site(&mut self, stack: StackId) -> Option<Site> {
+        self.frame(stack).map(|frame| self.describe(frame))
+    }
+}
+
+/// A snapshot may come from any machine, so this goes mostly by the look of the path.
+fn owner(frame: FrameView<'_>, library_roots: &[String]) -> Owner {
+    if frame.kind != FrameKind::Python {
+        return Owner::Nobody;
+    }
+    let path = frame.file.replace('\\', "/");
+    let parts: Vec<&str> = path.split('/').collect();
+    let name = parts.last().copied().unwrap_or_default();
+    let installed = parts.iter().rposition(|it| matches!(*it, "site-packages" | "dist-packages"));
+    let is_torch = |package: &str| matches!(package, "torch" | "torch_npu");
+
+    // A checkout of PyTorch is told from a user's folder called `torch` by what comes next.
+    let in_torch_checkout = parts.windows(2).any(|pair| {
+        const INSIDE: [&str; 7] =
+            ["nn", "optim", "autograd", "cuda", "distributed", "utils", "amp"];
+        pair[0] == "torch"
+            && (INSIDE.contains(&pair[1]) || pair[1].starts_with('_') && pair[1] != "__init__.py")
+    });
+    let generated = name.starts_with("<eval_with_key>")
+        || parts.iter().any(|part| part.starts_with("torchinductor_"));
+    let in_torch = match installed {
+        Some(at) => parts.get(at + 1).is_some_and(|package| is_torch(package)),
+        None => in_torch_checkout,
+    };
+    if in_torch || generated {
+        return Owner::Torch;
+    }
+
+    let standard = parts.windows(2).any(|pair| {
+        let unix = pair[0].starts_with("lib") && pair[1].starts_with("python3");
+        unix || pair[1] == "Lib" && frame.file.contains('\\')
+    });
+    // `<string>` is a `python -c` script at the top level, and made by the likes of dataclasses below.
+    let made_up = name.starts_with("<frozen ") || name == "<string>" && frame.name != "<module>";
+    let console_script = matches!(parts[..], [.., "bin", _]) && !name.contains('.');
+    let under_root = |root: &String| {
+        frame.file.strip_prefix(root.as_str()).is_some_and(|rest| rest.starts_with(['/', '\\']))
+    };
+    if installed.is_some()
+        || standard
+        || made_up
+        || console_script
+        || library_roots.iter().any(under_root)
+    {
+        Owner::Library
+    } else {
+        Owner::User
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn code_is_told_apart_by_its_path() {
+        let cases = [
+            ("/srv/job/train.py", Owner::User),
+            ("train.py", Owner::User),
+            ("/srv/torch/train.py", Owner::User),
+            ("/srv/job/lib/data.py", Owner::User),
+            ("/opt/vendored-too/x.py", Owner::User),
+            (r"D:\work\model.py", Owner::User),
+            ("/tmp/ipykernel_41/2871.py", Owner::User),
+            ("<stdin>", Owner::User),
+            ("/v/lib/python3.11/site-packages/transformers/trainer.py", Owner::Library),
+            ("/v/lib/python3.11/site-packages/keras/torch/nn/core.py", Owner::Library),
+            ("/usr/lib64/python3.12/contextlib.py", Owner::Library),
+            (r"C:\Python312\Lib\threading.py", Owner::Library),
+            ("/v/bin/torchrun", Owner::Library),
+            ("/opt/vendored/x.py", Owner::Library),
+            ("<frozen runpy>", Owner::Library),
+            ("<string>", Owner::Library),
+            ("/usr/local/lib/python3.10/dist-packages/torch/_tensor.py", Owner::Torch),
+            (r"C:\v\Lib\site-packages\torch\nn\functional.py", Owner::Torch),
+            ("/src/pytorch/torch/nn/modules/linear.py", Owner::Torch),
+            ("/tmp/torchinductor_me/ab/cab.py", Owner::Torch),
+        ];
+        for (file, expected) in cases {
+            let frame = FrameView::python(file, "f", 1);
+            assert_eq!(owner(frame, &["/opt/vendored".into()]), expected, "{file}");
+        }
+    }
+
+    #[test]
+    fn the_site_is_the_innermost_frame_of_the_most_telling_owner() {
+        let [torch, library] = ["/v/site-packages/torch/a.py", "/v/site-packages/trl/b.py"];
+        let cases: [(&[&str], _); 4] = [
+            (&[torch, library, "model.py", torch, "train.py"], Some("model.py")),
+            (&[torch, library, "/v/site-packages/trl/outer.py"], Some(library)),
+            (&[torch], Some(torch)),
+            (&[], None),
+        ];
+        for (files, expected) in cases {
+            let mut trace = Trace::default();
+            let stacks = &mut trace.stacks;
+            let frames: Vec<_> =
+                files.iter().map(|it| stacks.intern(FrameView::python(it, "f", 1))).collect();
+            let stack = stacks.stack_of(frames.into_iter());
+            assert_eq!(Sites::new(&trace).site(stack).map(|it| it.file).as_deref(), expected);
+        }
+    }
+}

@@ -1,0 +1,96 @@
+use memgauge_policy::size;
+use memgauge_trace::{DeviceTrace, Ending, Outcome, Trace};
+
+use crate::completeness::Gaps;
+use crate::scan::{Scan, scan};
+use crate::site::Sites;
+use crate::{DeviceReport, FileReport, Oom, holders};
+
+/// All that the commands say of one process. Ranks and the path are filled in by [`crate::Run`].
+#[derive(Debug)]
+pub struct Summary {
+    pub(crate) file: FileReport,
+    /// With every holder at the peak.
+    pub(crate) devices: Vec<DeviceReport>,
+    pub(crate) gaps: Gaps,
+    pub(crate) reached_step_limit: bool,
+}
+
+impl Summary {
+    /// Analyses a trace.
+    pub fn of(trace: &Trace) -> Self {
+        let mut sites = Sites::new(trace);
+        let scans: Vec<_> = trace.devices.iter().map(|it| (it, scan(it, &trace.steps))).collect();
+        let devices =
+            scans.iter().map(|(history, scan)| device(trace, history, scan, &mut sites)).collect();
+        let mut gaps = match trace.capture() {
+            None => Gaps::of_snapshot(trace),
+            Some(info) => Gaps::of_capture(trace, info, || {
+                let (history, scan) = scans.iter().max_by_key(|(_, scan)| scan.end.1.requested)?;
+                let state = scan.end.0.state(history);
+                Some((state.usage.requested, holders::of(&state, &mut sites).into_iter().next()))
+            }),
+        };
+        for (history, scan) in scans.iter().filter(|(_, scan)| scan.highest.1 < scan.peak.requested)
+        {
+            gaps.notes.push(format!(
+                "The events at the peak of {} are missing, so the holders shown are those of the \
+                 highest point that is left, {}.",
+                history.device,
+                size::format(scan.highest.1),
+            ));
+        }
+
+        let info = trace.capture();
+        let text = |value: &String| Some(value.clone()).filter(|it| !it.is_empty());
+        let file = FileReport {
+            path: String::new(),
+            rank: 0,
+            kind: if info.is_some() { "capture" } else { "snapshot" },
+            program: info.and_then(|it| text(&it.metadata.program)),
+            host: info.and_then(|it| text(&it.metadata.host)),
+            pid: pid(trace),
+        };
+        let reached_step_limit =
+            info.is_some_and(|it| it.ending == Ending::Closed(Outcome::StepLimit));
+        Self { file, devices, gaps, reached_step_limit }
+    }
+}
+
+fn pid(trace: &Trace) -> Option<u32> {
+    trace.capture().map(|it| it.metadata.pid).filter(|&pid| pid != 0)
+}
+
+fn device(
+    trace: &Trace,
+    history: &DeviceTrace,
+    scan: &Scan,
+    sites: &mut Sites<'_>,
+) -> DeviceReport {
+    let (highest, highest_bytes) = scan.highest;
+    DeviceReport {
+        rank: 0,
+        pid: pid(trace),
+        device_type: history.device.kind.name(),
+        device_index: history.device.index,
+        simulated: history.simulated,
+        steps: trace.steps.count(),
+        events: history.event_count(),
+        peak_requested_bytes: scan.peak.requested,
+        peak_reserved_bytes: scan.peak.reserved,
+        peak_step: highest
+            .step(history, &trace.steps)
+            .filter(|_| highest_bytes == scan.peak.requested),
+        final_requested_bytes: scan.end.1.requested,
+        final_reserved_bytes: scan.end.1.reserved,
+        ooms: scan.ooms,
+        last_oom: scan.last_oom.map(|(moment, event)| Oom {
+            bytes: event.size,
+            device_free_bytes: history.device.caches().then_some(event.address),
+            step: moment.step(history, &trace.steps),
+            site: sites.site(event.stack),
+        }),
+        timeline: scan.timeline.clone(),
+        holders: holders::of(&highest.state(history), sites),
+    }
+}

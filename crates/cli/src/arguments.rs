@@ -1,0 +1,160 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::num::NonZeroU64;
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::error::ErrorKind;
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use memgauge_analysis::Grouping;
+use memgauge_policy::size;
+
+use crate::run::{self, Target};
+
+/// Records and explains the memory of PyTorch training.
+#[derive(Parser)]
+#[command(name = "memgauge", version, no_binary_name = true, bin_name = "memgauge")]
+struct Arguments {
+    #[command(subcommand)]
+    command: Subcommands,
+}
+
+#[derive(Subcommand)]
+enum Subcommands {
+    /// Record a training job, unchanged, and print its report
+    #[command(override_usage = "memgauge run [OPTIONS] SCRIPT.py [ARGS]...\n       \
+        memgauge run [OPTIONS] -m MODULE [ARGS]...\n       \
+        memgauge run [OPTIONS] -- COMMAND [ARGS]...")]
+    Run(RunArguments),
+    #[command(flatten)]
+    Other(Command),
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    #[command(skip)]
+    Run(run::Options),
+    /// Say where the memory went, and what went wrong
+    Report {
+        /// Snapshots, captures, or folders of either
+        #[arg(required = true, value_name = "PATH")]
+        paths: Vec<PathBuf>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List what holds the memory at the peak
+    Peak {
+        /// A snapshot, a capture, or a folder of either
+        path: PathBuf,
+        /// What to add the memory up by
+        #[arg(long, default_value = "line", value_parser = grouping())]
+        by: Grouping,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Say what works in this environment, and why the rest does not
+    Doctor {
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+#[derive(Args)]
+pub struct Format {
+    /// Print JSON instead of text
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+struct RunArguments {
+    /// The folder for the captures, one for each process
+    #[arg(long, value_name = "DIR", default_value = "memgauge-out")]
+    out: PathBuf,
+    /// End the job after this many steps
+    #[arg(long, value_name = "N")]
+    steps: Option<NonZeroU64>,
+    /// The most disk space that each capture may take
+    #[arg(long, value_name = "SIZE", default_value = size::DEFAULT_CAP, value_parser = size::parse_cap)]
+    max_size: u64,
+}
+
+fn grouping() -> impl TypedValueParser<Value = Grouping> {
+    PossibleValuesParser::new(Grouping::ALL.map(|it| it.0))
+        .try_map(|name| Grouping::named(&name).ok_or("unknown"))
+}
+
+pub fn parse(mut arguments: Vec<OsString>) -> Result<Command, clap::Error> {
+    let mut definition = Arguments::command();
+    definition.build();
+    let subcommand = arguments.first().and_then(|name| definition.find_subcommand(name));
+    let job = match subcommand.filter(|it| it.get_name() == "run") {
+        Some(subcommand) => arguments.split_off(job_start(subcommand, &arguments)),
+        None => Vec::new(),
+    };
+    match Arguments::try_parse_from(arguments)?.command {
+        Subcommands::Other(command) => Ok(command),
+        Subcommands::Run(RunArguments { out, steps, max_size }) => {
+            let target = Target::parse(job).ok_or_else(|| {
+                let mut usage = subcommand.unwrap_or(&definition).clone();
+                usage.error(
+                    ErrorKind::MissingRequiredArgument,
+                    "name a script, a module or a command to run",
+                )
+            })?;
+            Ok(Command::Run(run::Options { out, steps, max_size, target }))
+        }
+    }
+}
+
+/// Where our options end. All that follows is the job's, exactly as typed, even `--` and `--help`,
+/// so clap must not see it.
+fn job_start(subcommand: &clap::Command, arguments: &[OsString]) -> usize {
+    let mut at = 1;
+    while let Some(word) = arguments.get(at).map(|it| it.to_string_lossy()) {
+        if word == "--" || word.starts_with("-m") || !word.starts_with('-') {
+            break;
+        }
+        let mut options = subcommand.get_arguments().filter(|it| it.get_action().takes_values());
+        at += 1 + usize::from(options.any(|it| it.get_long() == word.strip_prefix("--")));
+    }
+    at.min(arguments.len())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn words(line: &str) -> Vec<OsString> {
+        line.split(' ').map(Into::into).collect()
+    }
+
+    #[test]
+    fn the_jobs_arguments_reach_it_untouched() {
+        let cases = [
+            (
+                "run --steps 3 t.py --out x -- --help",
+                Target::Script(words("t.py --out x -- --help")),
+            ),
+            ("run --steps=3 -m pkg.train --steps 9", Target::Module(words("pkg.train --steps 9"))),
+            ("run --steps 3 -mpkg.train -h", Target::Module(words("pkg.train -h"))),
+            ("run --steps 3 -- torchrun -m t -- x", Target::Command(words("torchrun -m t -- x"))),
+            ("run --steps 3 -- t.py 1", Target::Script(words("t.py 1"))),
+        ];
+        for (line, target) in cases {
+            let Ok(Command::Run(options)) = parse(words(line)) else { panic!("{line}") };
+            assert_eq!((options.steps, options.target), (NonZeroU64::new(3), target));
+            assert_eq!(options.out, PathBuf::from("memgauge-out"));
+        }
+    }
+
+    #[test]
+    fn a_run_with_no_job_or_a_bad_option_is_refused() {
+        for line in
+            ["run", "run --", "run -m", "run --out", "run --steps 0 t.py", "run --stps 3 t.py"]
+        {
+            assert!(parse(words(line)).is_err_and(|error| error.use_stderr()), "{line}");
+        }
+    }
+}

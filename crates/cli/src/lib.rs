@@ -1,0 +1,93 @@
+//! The `memgauge` command: its arguments, its text, and the supervision of a job.
+
+mod arguments;
+mod doctor;
+mod load;
+mod python;
+mod run;
+pub mod text;
+
+use std::ffi::OsString;
+use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use arguments::Command;
+pub use load::summarise;
+use memgauge_analysis::Run;
+use memgauge_input::Selection;
+pub use python::Python;
+use serde::Serialize;
+
+/// Bad usage or unreadable input.
+const EXIT_BAD_INPUT: u8 = 2;
+
+/// Runs the command and gives its exit code. `python` is the interpreter that we are in, if any.
+pub fn main(arguments: Vec<OsString>, python: Option<Python>) -> u8 {
+    let command = match arguments::parse(arguments) {
+        Ok(command) => command,
+        Err(error) => {
+            _ = error.print();
+            return if error.use_stderr() { EXIT_BAD_INPUT } else { 0 };
+        }
+    };
+    dispatch(command, python).unwrap_or_else(|error| {
+        say(&text::error(&format!("{error:#}")));
+        EXIT_BAD_INPUT
+    })
+}
+
+fn dispatch(command: Command, python: Option<Python>) -> Result<u8> {
+    match command {
+        Command::Run(options) => run::run(options, &Python::or_find(python)?),
+        Command::Report { paths, format } => answer(&paths, |run| match format.json {
+            true => json(&run.report()),
+            false => Ok(text::report(run) + &text::next_step(run, &paths)),
+        }),
+        Command::Peak { path, by, format } => answer(&[path], |run| match format.json {
+            true => json(&run.peak(by)),
+            false => Ok(text::peak(run, by)),
+        }),
+        Command::Doctor { format } => {
+            let checkup = doctor::examine(Python::or_find(python));
+            print(&if format.json { json(&checkup)? } else { text::doctor(&checkup) })?;
+            Ok(0)
+        }
+    }
+}
+
+/// Prints what `render` makes of the files that can be read, and an error for each that cannot.
+fn answer(paths: &[PathBuf], render: impl FnOnce(&Run) -> Result<String>) -> Result<u8> {
+    let run = load::with_progress(Selection::of(paths));
+    if !run.is_empty() {
+        print(&render(&run)?)?;
+    }
+    complain(&run);
+    Ok(if run.unreadable.is_empty() { 0 } else { EXIT_BAD_INPUT })
+}
+
+fn complain(run: &Run) {
+    for file in &run.unreadable {
+        say(&text::error(&format!("{}: {}", file.path, file.message)));
+    }
+}
+
+fn json(value: &impl Serialize) -> Result<String> {
+    Ok(serde_json::to_string_pretty(value)? + "\n")
+}
+
+/// Writes a result, in colour only on a terminal. A reader that has gone away is no error.
+fn print(text: &str) -> Result<()> {
+    let mut out = anstream::stdout().lock();
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(anyhow::Error::new(error).context("cannot write to standard output"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Writes a line to standard error.
+fn say(line: &str) {
+    _ = writeln!(anstream::stderr(), "{line}");
+}

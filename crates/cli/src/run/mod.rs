@@ -1,0 +1,126 @@
+//! `memgauge run`: starts the job with our `sitecustomize` on its path, waits, and reports.
+//!
+//! The job is a real `python` process, so there is nothing of Python's start-up to imitate.
+
+#[cfg_attr(not(unix), path = "supervise_elsewhere.rs")]
+mod supervise;
+
+use std::ffi::OsString;
+use std::num::NonZeroU64;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail};
+use memgauge_input::Selection;
+use memgauge_policy::launch::variable;
+
+use crate::{Python, complain, load, print, say, text};
+
+#[derive(Debug)]
+pub struct Options {
+    pub out: PathBuf,
+    pub steps: Option<NonZeroU64>,
+    pub max_size: u64,
+    pub target: Target,
+}
+
+/// What to run, then its arguments. Never empty.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Target {
+    Script(Vec<OsString>),
+    Module(Vec<OsString>),
+    Command(Vec<OsString>),
+}
+
+impl Target {
+    pub fn parse(mut words: Vec<OsString>) -> Option<Self> {
+        let first = words.first()?.to_string_lossy().into_owned();
+        let kind = match (first.as_str(), first.strip_prefix("-m")) {
+            ("--", _) => {
+                words.remove(0);
+                let is_script = Path::new(words.first()?).extension().is_some_and(|it| it == "py");
+                if is_script { Self::Script } else { Self::Command }
+            }
+            (_, Some(module)) => {
+                words.splice(..1, Some(module.into()).filter(|_| !module.is_empty()));
+                Self::Module
+            }
+            _ => Self::Script,
+        };
+        (!words.is_empty()).then(|| kind(words))
+    }
+
+    fn command(&self, python: &Python) -> Result<Command> {
+        let mut command = Command::new(&python.executable);
+        match self {
+            Self::Script(words) if !Path::new(&words[0]).exists() => {
+                let name = words[0].to_string_lossy();
+                if name.ends_with(".py") {
+                    bail!("{name}: no such script");
+                }
+                bail!(
+                    "{name}: no such script; to run a command, write: memgauge run -- {name} ..."
+                );
+            }
+            Self::Script(words) => command.args(words),
+            Self::Module(words) => command.arg("-m").args(words),
+            Self::Command(words) => {
+                command = Command::new(&words[0]);
+                command.args(&words[1..])
+            }
+        };
+        Ok(command)
+    }
+}
+
+pub fn run(options: Options, python: &Python) -> Result<u8> {
+    let mut command = options.target.command(python)?;
+    let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let launch = format!("{}-{}", since_epoch.as_nanos(), std::process::id());
+    let inherited = std::env::var_os("PYTHONPATH").filter(|it| !it.is_empty());
+    let search_path = [python.package.join("_boot")]
+        .into_iter()
+        .chain(inherited.iter().flat_map(std::env::split_paths));
+    command
+        .env("PYTHONPATH", std::env::join_paths(search_path)?)
+        .env(
+            variable::OUT,
+            std::path::absolute(&options.out).context("--out is not a usable path")?,
+        )
+        .env(variable::LAUNCH, &launch)
+        .env(variable::MAX_SIZE, options.max_size.to_string())
+        .env(variable::STEPS, options.steps.map_or(0, NonZeroU64::get).to_string())
+        .env_remove(variable::CLAIMED);
+    let program = command.get_program().to_string_lossy().into_owned();
+    let status = supervise::run(command).with_context(|| format!("cannot run {program}"))?;
+
+    // From here on, nothing of ours may change how the job is seen to have ended.
+    let reached_step_limit = std::panic::catch_unwind(|| report(&options.out, &launch));
+    if reached_step_limit.unwrap_or(false) {
+        return Ok(0);
+    }
+    Ok(supervise::exit_like(status))
+}
+
+/// Prints the report of a launch, and tells whether `--steps` ended it.
+fn report(folder: &Path, launch: &str) -> bool {
+    let selection = Selection::of_launch(folder, launch);
+    if selection.is_empty() {
+        say(
+            "memgauge: nothing was recorded. The job made no tensor, ran Python with -I, -E or -S, \
+             or could not write its capture.",
+        );
+        return false;
+    }
+    let mut run = load::with_progress(selection);
+    run.earlier = 0;
+    if !run.is_empty()
+        && let Err(error) =
+            print(&format!("\n{}{}", text::report(&run), text::next_step(&run, &[folder.into()])))
+    {
+        say(&text::error(&format!("{error:#}")));
+    }
+    complain(&run);
+    run.reached_step_limit()
+}

@@ -1,0 +1,103 @@
+//! The table of who holds the memory.
+
+use memgauge_analysis::{Attribution, Holder, Site};
+use memgauge_policy::size;
+use textwrap::core::display_width;
+
+use super::layout::{ACCENT, DIM, WIDTH, clean, clip, counted, number, paint, table};
+
+/// The first `limit` holders, then one row for the rest, which are each called `noun`.
+pub fn holders(all: &[Holder], limit: usize, noun: &str, with_blocks: bool) -> String {
+    // A row for the rest would take the place of the one holder that it stands for.
+    let (shown, rest) = all.split_at(if all.len() <= limit + 1 { all.len() } else { limit });
+    let total = sum(all, |it| it.bytes);
+    let files: Vec<_> =
+        shown.iter().filter_map(|it| Some(it.site.as_ref()?.file.as_str())).collect();
+    let figures = |bytes: u64, blocks: u64| {
+        let share = bytes as f64 / total.max(1) as f64 * 100.0;
+        let share = if share < 0.5 { "<1%".to_owned() } else { format!("{share:.0}%") };
+        let blocks = with_blocks.then(|| paint(DIM, &counted(blocks, "block")));
+        [size::format(bytes), paint(DIM, &share)].into_iter().chain(blocks).collect::<Vec<_>>()
+    };
+
+    let mut rows = Vec::new();
+    for holder in shown {
+        let mut row = figures(holder.bytes, holder.blocks);
+        match &holder.site {
+            Some(site) => row.extend([
+                paint(ACCENT, &place(site, &files)),
+                clip(site.function.as_deref().unwrap_or_default(), 32),
+                site.code.clone().unwrap_or_default(),
+            ]),
+            None => row.push(paint(DIM, explanation(holder.attribution))),
+        }
+        rows.push(row);
+    }
+    // The line of code gets whatever room the other columns leave.
+    let code = if with_blocks { 5 } else { 4 };
+    let width = |column: usize| {
+        rows.iter()
+            .filter(|row| row.len() > code)
+            .map(|row: &Vec<String>| display_width(&row[column]))
+            .max()
+    };
+    let room =
+        WIDTH.saturating_sub((0..code).filter_map(width).sum::<usize>() + 2 * code + 2).max(30);
+    for cell in rows.iter_mut().filter_map(|row| row.get_mut(code)) {
+        *cell = paint(DIM, &clip(cell, room));
+    }
+    if !rest.is_empty() {
+        let mut row = figures(sum(rest, |it| it.bytes), sum(rest, |it| it.blocks));
+        row.push(paint(DIM, &format!("{} other {noun}s", number(rest.len() as u64))));
+        rows.push(row);
+    }
+    table(rows, if with_blocks { &[0, 1, 2] } else { &[0, 1] })
+}
+
+fn sum(holders: &[Holder], of: fn(&Holder) -> u64) -> u64 {
+    holders.iter().map(of).fold(0, u64::saturating_add)
+}
+
+fn explanation(attribution: Attribution) -> &'static str {
+    match attribution {
+        Attribution::BeforeHistory => "allocated before the history begins",
+        Attribution::Unlisted => "small blocks that the size cap left unlisted",
+        Attribution::Site | Attribution::NoStack => "no Python stack",
+    }
+}
+
+/// `model.py:141`, with as many folders as it takes to tell the file from the `others`.
+pub fn place(site: &Site, others: &[&str]) -> String {
+    const SEPARATORS: [char; 2] = ['/', '\\'];
+    let file = site.file.as_str();
+    let mut tails = file.rmatch_indices(SEPARATORS).map(|(at, _)| &file[at..]);
+    let telling = |tail: &&str| {
+        !matches!(&tail[1..], "__init__.py" | "__main__.py")
+            && others.iter().all(|other| *other == file || !other.ends_with(tail))
+    };
+    let short = tails.find(telling).map_or(file, |tail| &tail[1..]);
+    let skipped = short.chars().count().saturating_sub(60);
+    let short: String = "…".chars().take(skipped).chain(short.chars().skip(skipped)).collect();
+    match site.line {
+        Some(line) => format!("{}:{line}", clean(&short)),
+        None => clean(&short),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_keeps_only_the_folders_that_tell_it_apart() {
+        let files =
+            ["/w/a/model.py", "/w/b/model.py", r"D:\w\train.py", "/w/nets/__init__.py", "x.py"];
+        let shown = files.map(|file| {
+            place(&Site { file: file.into(), line: Some(3), function: None, code: None }, &files)
+        });
+        assert_eq!(
+            shown,
+            ["a/model.py:3", "b/model.py:3", "train.py:3", "nets/__init__.py:3", "x.py:3"]
+        );
+    }
+}

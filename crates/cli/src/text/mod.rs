@@ -1,0 +1,40 @@
+//! Answers as text. It carries colour codes, which are taken out unless it goes to a terminal.
+
+mod holders;
+mod layout;
+mod report;
+
+use std::path::PathBuf;
+
+use layout::{BAD, BOLD, DIM, GOOD, clean, paint, table};
+use memgauge_analysis::Run;
+pub use report::{peak, report};
+
+use crate::doctor::Checkup;
+
+/// `text` without its colour codes.
+pub fn plain(text: &str) -> String {
+    anstream::adapter::strip_str(text).to_string()
+}
+
+pub(crate) fn error(message: &str) -> String {
+    format!("memgauge: {} {}", paint(BAD, "error:"), clean(message))
+}
+
+/// The command to try after `report`.
+pub(crate) fn next_step(run: &Run, paths: &[PathBuf]) -> String {
+    let ([path], Some(_)) = (paths, run.worst()) else { return String::new() };
+    let mut path = clean(&path.to_string_lossy());
+    if !path.chars().all(|c| c.is_alphanumeric() || "/._-+=:,@".contains(c)) {
+        path = format!("'{}'", path.replace('\'', r"'\''"));
+    }
+    format!("\n{} memgauge peak {path}\n", paint(DIM, "Next:"))
+}
+
+pub(crate) fn doctor(checkup: &Checkup) -> String {
+    let rows = checkup.checks.iter().map(|check| {
+        let mark = if check.ok { paint(GOOD, "ok") } else { paint(BAD, "no") };
+        vec![mark, paint(BOLD, &clean(&check.name.replace('_', " "))), clean(&check.detail)]
+    });
+    table(rows.collect(), &[])
+}

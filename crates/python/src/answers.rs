@@ -1,0 +1,39 @@
+//! What `memgauge.load` stands on.
+
+use std::path::PathBuf;
+
+use memgauge_analysis::Grouping;
+use memgauge_cli::text;
+use memgauge_input::Selection;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+/// Each answer is given as JSON and as text.
+#[pyclass(frozen)]
+pub struct Run(memgauge_analysis::Run);
+
+#[pyfunction]
+pub fn load(py: Python<'_>, paths: Vec<PathBuf>) -> Run {
+    Run(py.detach(|| memgauge_cli::summarise(Selection::of(&paths), &|_| {})))
+}
+
+#[pymethods]
+impl Run {
+    fn report(&self) -> PyResult<(String, String)> {
+        Ok((json(serde_json::to_string(&self.0.report()))?, text::plain(&text::report(&self.0))))
+    }
+
+    fn peak(&self, by: &str) -> PyResult<(String, String)> {
+        let by = Grouping::named(by).ok_or_else(|| {
+            PyValueError::new_err(format!(
+                "by must be one of {:?}, not {by:?}",
+                Grouping::ALL.map(|it| it.0)
+            ))
+        })?;
+        Ok((json(serde_json::to_string(&self.0.peak(by)))?, text::plain(&text::peak(&self.0, by))))
+    }
+}
+
+pub fn json(result: serde_json::Result<String>) -> PyResult<String> {
+    result.map_err(|error| PyValueError::new_err(error.to_string()))
+}

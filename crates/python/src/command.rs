@@ -1,0 +1,37 @@
+//! The command, and the job's side of `memgauge run`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use memgauge_policy::launch::{self, variable};
+use pyo3::prelude::*;
+
+use crate::recording::environment;
+
+#[pyfunction]
+pub fn main(py: Python<'_>, arguments: Vec<OsString>, executable: PathBuf, package: PathBuf) -> u8 {
+    py.detach(|| memgauge_cli::main(arguments, Some(memgauge_cli::Python { executable, package })))
+}
+
+/// What `memgauge run` asks of this process.
+#[pyclass(frozen, get_all)]
+pub struct Launch {
+    folder: PathBuf,
+    id: String,
+    size_cap: u64,
+    /// 0 for no limit.
+    steps: u64,
+    /// The variable to set, with its value, so that helpers do not take this process's rank.
+    claim: (&'static str, String),
+}
+
+#[pyfunction]
+pub fn claim_launch() -> Option<Launch> {
+    Some(Launch {
+        folder: std::env::var_os(variable::OUT)?.into(),
+        id: environment(variable::LAUNCH)?,
+        size_cap: environment(variable::MAX_SIZE)?.parse().ok()?,
+        steps: environment(variable::STEPS)?.parse().ok()?,
+        claim: (variable::CLAIMED, launch::identity(&environment)),
+    })
+}

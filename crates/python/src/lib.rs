@@ -1,0 +1,30 @@
+//! `memgauge._native`: bindings only. `python/memgauge/_native.pyi` describes them.
+
+mod answers;
+mod command;
+mod inspect;
+mod proofs;
+mod recording;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::answers::{Run, load};
+    #[pymodule_export]
+    use super::command::{claim_launch, main};
+    #[pymodule_export]
+    use super::inspect::inspect;
+    #[pymodule_export]
+    use super::proofs::{prove_cpu_hooks, prove_stacks, same_allocator};
+    #[pymodule_export]
+    use super::recording::{
+        Recording, count_cpu_tensors, on_gc, parse_size_cap, set_rank, step, warn_once,
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+    #[pymodule_export]
+    const DEFAULT_SIZE_CAP: &str = memgauge_policy::size::DEFAULT_CAP;
+}

@@ -1,0 +1,62 @@
+"""The checks of `memgauge doctor` that need Python. Each is printed at once, in case of a crash."""
+
+from __future__ import annotations
+
+import json
+import platform
+import sys
+import tempfile
+from collections.abc import Iterator
+
+import memgauge
+from memgauge import _native, _proofs
+
+_OLDEST_TORCH = (2, 4)
+
+Check = tuple[str, bool, str]
+
+
+def main(prefix: str) -> None:
+    for name, ok, detail in _checks():
+        print(f"\n{prefix}{json.dumps({'name': name, 'ok': ok, 'detail': detail})}", flush=True)
+
+
+def _checks() -> Iterator[Check]:
+    yield "python", True, f"{platform.python_version()} at {sys.executable}"
+    doubt = _proofs.doubt_about_stacks()
+    yield "python_stacks", not doubt, _either(doubt, "read without the GIL", "none are recorded")
+    try:
+        import torch
+    except Exception as error:
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "torch"
+        cause = "not installed" if absent else f"cannot be imported ({error})"
+        yield "torch", False, f"{cause}; recording needs it, so run: pip install torch"
+        return
+    supported = torch.__version__ >= _OLDEST_TORCH
+    yield "torch", supported, torch.__version__ + ("" if supported else "; 2.4 or later is needed")
+    doubt = _proofs.doubt_about_cpu_hooks()
+    counted = "live tensors are only counted between steps"
+    yield "cpu_recording", not doubt, _either(doubt, "every allocation is heard", counted)
+    yield "capture_file", *_try_a_capture()
+
+
+def _either(doubt: str | None, working: str, otherwise: str) -> str:
+    return f"{doubt}, so {otherwise}" if doubt else working
+
+
+def _try_a_capture() -> tuple[bool, str]:
+    """Writes one in the working folder, as file systems differ in what they allow."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".memgauge-", dir=".") as folder:
+            recording = _native.Recording(folder, "{}", None, False, [])
+            try:
+                report = memgauge.load(folder).report()
+            finally:
+                recording.stop("finished")
+    except (OSError, memgauge.ReadError) as error:
+        return False, f"this folder cannot hold one ({error}); choose another with --out"
+    if report.findings:
+        return False, "this file system has no locks, so a running job looks like a killed one"
+    if len(report.notes) > 1:
+        return False, "this file system cannot map files, so a killed job loses its last 50 ms"
+    return True, "in this folder, a killed job loses nothing"

@@ -1,0 +1,83 @@
+"""The job's side of `memgauge run`: which of its processes are recorded, and `--steps`.
+
+A process that was started as a program is recorded from the moment that it imports torch. One that
+was forked, or started by `multiprocessing`, is more often a worker, so it is left alone until it
+shows that it trains.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import sys
+
+from memgauge import _milestones, _native, _torch
+from memgauge._guard import harmless
+from memgauge._recorder import Recording, recorder
+
+
+def begin() -> None:
+    """Called once torch has been imported."""
+    with harmless("start recording"):
+        if launch := _native.claim_launch():
+            Follower(launch).begin()
+
+
+class Follower(_milestones.Listener):
+    def __init__(self, launch: _native.Launch) -> None:
+        self._launch = launch
+        self._waiting = True
+        self._recording: Recording | None = None
+        self._ended = False
+
+    def begin(self) -> None:
+        _milestones.subscribe(self)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._wait)
+        # While a spawned process imports the main module, it does not know its parent yet.
+        starting = getattr(multiprocessing.current_process(), "_inheriting", False)
+        if not starting and multiprocessing.parent_process() is None:
+            rank = _native.Recording.rank_from_environment()
+            os.environ.update([self._launch.claim])
+            self._record(rank, fresh=True)
+
+    def optimizer_updated(self) -> None:
+        if self._ended:
+            _exit_now()
+        self._record()
+
+    def joined_group(self, rank: int, world_size: int) -> None:
+        self._record()
+
+    def spawned(self) -> None:
+        self._record()
+
+    def _wait(self) -> None:
+        self._waiting, self._recording, self._ended = True, None, False
+
+    def _record(self, rank: tuple[int, int | None] | None = None, fresh: bool = False) -> None:
+        if not self._waiting or _torch.in_loader_worker():
+            return
+        self._waiting = False
+        launch = self._launch
+        self._recording = recorder.open(
+            launch.folder, launch.size_cap, launch=launch.id, rank=rank, fresh=fresh
+        )
+        if launch.steps:
+            self._recording.on_step = self._end_at_limit
+
+    def _end_at_limit(self, step: int) -> None:
+        if self._recording is not None and step >= self._launch.steps:
+            self._ended = True
+            recorder.close(self._recording, "step_limit")
+            # As an ordinary exit, so that the job's `finally` blocks and `atexit` handlers run.
+            raise SystemExit(0)
+
+
+def _exit_now() -> None:
+    """For a job that caught the exit and trained on."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(0)

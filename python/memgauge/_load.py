@@ -1,0 +1,79 @@
+"""`memgauge.load`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import os
+import typing
+from typing import Any, Literal, TypeVar
+
+from memgauge import _native
+from memgauge._answers import DeviceReport, Finding, Peak, Report
+
+_A = TypeVar("_A", Report, Peak)
+
+
+class ReadError(ValueError):
+    """No file that was named could be read. The message gives the cause for each."""
+
+
+class Trace:
+    """One run's memory, as `load` gives it."""
+
+    def __init__(self, run: _native.Run) -> None:
+        self._run = run
+        self._report = _answer(Report, *run.report())
+
+    def report(self) -> Report:
+        """The answer of `memgauge report`."""
+        return self._report
+
+    def peak(self, by: Literal["line", "file"] = "line") -> Peak:
+        """The answer of `memgauge peak`."""
+        return _answer(Peak, *self._run.peak(by))
+
+    @property
+    def devices(self) -> tuple[DeviceReport, ...]:
+        """The report's devices."""
+        return self._report.devices
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """The report's findings."""
+        return self._report.findings
+
+    def __repr__(self) -> str:
+        return repr(self._report)
+
+
+def load(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Trace:
+    """Reads snapshots, captures, or folders of either, as the ranks of one run.
+
+    Raises `ReadError` if nothing can be read. If only some files cannot, the report lists them
+    under `unreadable`.
+    """
+    trace = Trace(_native.load([os.path.expanduser(each) for each in (path, *more)]))
+    report = trace.report()
+    if not report.files:
+        raise ReadError("\n".join(f"{file.path}: {file.message}" for file in report.unreadable))
+    return trace
+
+
+def _answer(kind: type[_A], data: str, text: str) -> _A:
+    answer: _A = _build(kind, {**json.loads(data), "_text": text.rstrip()})
+    return answer
+
+
+def _build(kind: Any, value: Any) -> Any:
+    """Turns parsed JSON into `kind`: a dataclass, a tuple of one type, or an optional of either."""
+    if isinstance(value, list):
+        return tuple(_build(typing.get_args(kind)[0], item) for item in value)
+    if not isinstance(value, dict):
+        return value
+    record = kind if dataclasses.is_dataclass(kind) else typing.get_args(kind)[0]
+    return record(**{name: _build(hint, value[name]) for name, hint in _hints(record).items()})
+
+
+_hints = functools.cache(typing.get_type_hints)

@@ -1,0 +1,139 @@
+"""All that we use of torch's private parts, and so all that can differ between its versions."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from memgauge import _native
+
+Undo = Callable[[], object]
+
+VERSION = str(torch.__version__)
+
+
+@contextlib.contextmanager
+def _plain_tensors() -> Iterator[None]:
+    """Sets aside the user's modes and subclasses, which should neither see nor alter what we do."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def make_and_free_a_tensor() -> tuple[int, int]:
+    """The address and size of a CPU tensor that has just lived and died."""
+    with _plain_tensors():
+        tensor = torch.empty(12_345, dtype=torch.uint8, device="cpu")
+        return tensor.data_ptr(), tensor.numel()
+
+
+@contextlib.contextmanager
+def live_cpu_blocks() -> Iterator[list[tuple[int, int]]]:
+    """The address and size of each CPU storage that Python can reach, kept alive for the block.
+
+    Memory that PyTorch only borrows, from NumPy or a mapped file, is left out, as the hooks leave
+    it out.
+    """
+    with _plain_tensors():
+        storages = _reachable_cpu_storages()
+        reference = torch.empty(1, device="cpu").untyped_storage()
+    own = _native.same_allocator(
+        (reference._cdata, reference.data_ptr()),
+        [(storage._cdata, address) for address, storage in storages.items()],
+    )
+    del reference
+    if own is None:
+        own = [not storage.is_shared() for storage in storages.values()]
+    pairs = zip(storages.items(), own, strict=True)
+    yield [(address, storage.nbytes()) for (address, storage), is_own in pairs if is_own]
+
+
+def _reachable_cpu_storages() -> dict[int, Any]:
+    storages = {}
+    # Not `isinstance`, which would wake lazy proxies by asking for their `__class__`.
+    tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+    for tensor in tensors:
+        # Sparse, fake and functional tensors have no plain storage, and each says so its own way.
+        with contextlib.suppress(Exception):
+            # A gradient has no Python object until it is asked for.
+            if tensor.is_leaf and tensor.grad is not None:
+                tensors.append(tensor.grad)
+            storage = tensor.untyped_storage()
+            if storage.device.type == "cpu" and storage.data_ptr():
+                storages[storage.data_ptr()] = storage
+    return storages
+
+
+def group_rank() -> tuple[int, int] | None:
+    """The rank and the world size, if there is a process group."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return None
+
+
+def in_loader_worker() -> bool:
+    return torch.utils.data.get_worker_info() is not None
+
+
+def after_optimizer_update(callback: Callable[[], None]) -> Undo:
+    """An update that runs inside another, as in a wrapping optimizer, does not count."""
+
+    def hook(*_: object) -> None:
+        if not _inside_two_updates(sys._getframe()):
+            callback()
+
+    # Where the user compiles the optimizer, this must run rather than be traced.
+    return register_optimizer_step_post_hook(_uncompiled(hook)).remove
+
+
+def _inside_two_updates(frame: FrameType | None) -> bool:
+    """Looks at the stack, since a count kept by hooks would go wrong when an update raises."""
+    updates = 0
+    while frame is not None:
+        updates += frame.f_code is _UPDATE_CODE
+        frame = frame.f_back
+    return updates > 1
+
+
+_UPDATE_CODE = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def _uncompiled(function: Callable[..., None]) -> Callable[..., None]:
+    # Unlike `torch.compiler.disable`, this imports the compiler only when it is first called, by
+    # which time an optimizer has done so.
+    wrapped: Callable[..., None] = torch._disable_dynamo(function)
+    return wrapped
+
+
+def after_group_change(callback: Callable[[], None]) -> Undo:
+    """Calls back when the default process group has been made or destroyed."""
+    return _after("torch.distributed.distributed_c10d", "_update_default_pg", callback)
+
+
+def after_spawn(callback: Callable[[], None]) -> Undo:
+    """Calls back in a process of `torch.multiprocessing.spawn`, before the user's function."""
+    return _after("torch.multiprocessing.spawn", "_prctl_pr_set_pdeathsig", callback)
+
+
+def _after(module_name: str, name: str, callback: Callable[[], None]) -> Undo:
+    """Wraps a small private function, so that no traceback of the user's gains a frame of ours."""
+    module = sys.modules.get(module_name)
+    original = getattr(module, name, None)
+    if original is None:
+        return lambda: None
+
+    @functools.wraps(original)
+    def wrapper(*args: object, **kwargs: object) -> object:
+        result = original(*args, **kwargs)
+        callback()
+        return result
+
+    setattr(module, name, wrapper)
+    return lambda: getattr(module, name) is wrapper and setattr(module, name, original)
