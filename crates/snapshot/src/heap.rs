@@ -19,7 +19,7 @@ use crate::words::{ACTIONS, HOT_KEYS, Key};
 pub const MAX_STRING_LEN: usize = 64 << 20;
 
 /// The values of a dict under the keys of events and frames.
-type Fields = [Value; HOT_KEYS];
+pub type Fields = [Value; HOT_KEYS];
 
 pub enum List {
     /// Consecutive rows of [`Heap::events`].
@@ -184,8 +184,8 @@ impl Heap {
         Some(Value::new(Kind::List, index))
     }
 
-    #[inline]
-    fn fold_stack(&mut self, items: &[Value]) -> Option<Value> {
+    /// The stack of `items`, if they are all frames.
+    pub fn fold_stack(&mut self, items: &[Value]) -> Option<Value> {
         if items.is_empty() || !items.iter().fold(true, |all, item| all & item.is(Kind::Frame)) {
             return None;
         }
@@ -199,8 +199,9 @@ impl Heap {
         Some(Value::new(Kind::Stack, index))
     }
 
+    /// The event or the frame that a dict with these fields is, if it is either.
     #[inline]
-    fn fold_dict(&mut self, fields: &Fields) -> Option<Value> {
+    pub fn fold_dict(&mut self, fields: &Fields) -> Option<Value> {
         if !fields[Key::Action as usize].is(Kind::Str) {
             return self.fold_frame(fields);
         }

@@ -1,6 +1,8 @@
-use super::op;
+use super::operand::{counted, line, long, number};
+use super::shortcut::Shortcut;
+use super::{Halt, op};
 use crate::Error;
-use crate::heap::{Heap, MAX_STRING_LEN};
+use crate::heap::Heap;
 use crate::value::{Handle, Kind, Value};
 
 /// Picklers number their memo densely, though not all from 0. Gaps would let a few bytes claim
@@ -12,26 +14,24 @@ const MAX_STACK_LEN: usize = 1 << 25;
 
 const UNDERFLOW: Halt = Halt::Corrupt("an opcode lacks its operands");
 
-/// Why the machine is not going on.
-pub enum Halt {
-    /// The next opcode is not all there. It has had no effect.
-    NeedMore,
-    Stop,
-    Corrupt(&'static str),
-    Refused(Box<Error>),
-}
-
 pub struct Machine<'a> {
     heap: &'a mut Heap,
     stack: Vec<Value>,
     /// The stack's length at each open MARK.
     marks: Vec<usize>,
     memo: Vec<Handle>,
+    shortcut: Shortcut,
 }
 
 impl<'a> Machine<'a> {
     pub fn new(heap: &'a mut Heap) -> Self {
-        Self { heap, stack: Vec::new(), marks: Vec::new(), memo: Vec::new() }
+        Self {
+            heap,
+            stack: Vec::new(),
+            marks: Vec::new(),
+            memo: Vec::new(),
+            shortcut: Shortcut::default(),
+        }
     }
 
     /// Runs as many opcodes as `bytes` holds whole, and gives the length of those.
@@ -59,48 +59,14 @@ impl<'a> Machine<'a> {
         self.stack.pop()
     }
 
-    /// The opcodes that make up nearly all of a snapshot.
-    #[inline(always)]
+    #[inline]
     fn step<'b>(&mut self, bytes: &'b [u8]) -> Result<&'b [u8], Halt> {
         let (&opcode, mut rest) = bytes.split_first().ok_or(Halt::NeedMore)?;
-        let value = match opcode {
-            op::LONG_BINGET => {
-                let mut value = self.get(number::<4>(&mut rest)?)?;
-                // Frames come as long runs of this opcode.
-                while let [op::LONG_BINGET, a, b, c, d, ref after @ ..] = *rest {
-                    self.stack.push(value);
-                    value = self.get(u32::from_le_bytes([a, b, c, d]).into())?;
-                    rest = after;
-                }
-                value
-            }
-            op::BINGET => self.get(number::<1>(&mut rest)?)?,
-            op::BININT1 => Value::small(number::<1>(&mut rest)? as u32),
-            op::BININT2 => Value::small(number::<2>(&mut rest)? as u32),
-            op::BININT => self.heap.int(number::<4>(&mut rest)? as i32 as u64),
-            op::LONG1 => self.long(counted::<1>(&mut rest)?),
-            op::SHORT_BINUNICODE => self.heap.string(counted::<1>(&mut rest)?),
-            op::EMPTY_DICT => Value::EMPTY_DICT,
-            op::EMPTY_LIST => Value::EMPTY_LIST,
-            op::TUPLE2 => self.tuple(self.last(2)?)?,
-            _ => {
-                match opcode {
-                    op::MARK => self.marks.push(self.stack.len()),
-                    op::MEMOIZE => self.put(self.memo.len() as u64)?,
-                    op::APPENDS => self.mark().and_then(|start| self.append(start))?,
-                    op::SETITEMS => self.mark().and_then(|start| self.set_items(start))?,
-                    _ => return self.rare_step(opcode, rest),
-                }
-                return Ok(rest);
-            }
-        };
-        self.stack.push(value);
-        Ok(rest)
-    }
-
-    #[inline(never)]
-    fn rare_step<'b>(&mut self, opcode: u8, mut rest: &'b [u8]) -> Result<&'b [u8], Halt> {
         match opcode {
+            op::MARK => self.marks.push(self.stack.len()),
+            op::MEMOIZE => self.put(self.memo.len() as u64)?,
+            op::APPENDS => self.mark().and_then(|start| self.append(start))?,
+            op::SETITEMS => self.mark().and_then(|start| self.set_items(start))?,
             op::BINPUT => self.put(number::<1>(&mut rest)?)?,
             op::LONG_BINPUT => self.put(number::<4>(&mut rest)?)?,
             op::APPEND => self.append(self.last(1)?)?,
@@ -111,23 +77,38 @@ impl<'a> Machine<'a> {
             op::POP | op::BUILD => self.stack.truncate(self.last(1)?),
             op::POP_MARK | op::ADDITEMS => self.mark().map(|start| self.stack.truncate(start))?,
             op::STOP => return Err(Halt::Stop),
-            op::BINPERSID => return Err(refuse(Error::Checkpoint("a pickle of tensors"))),
+            op::BINPERSID => return Err(Error::Checkpoint("a pickle of tensors").into()),
             _ => {
-                let value = self.rare_value(opcode, &mut rest)?;
+                let value = self.value(opcode, &mut rest)?;
                 self.stack.push(value);
             }
         }
         Ok(rest)
     }
 
-    fn rare_value(&mut self, opcode: u8, rest: &mut &[u8]) -> Result<Value, Halt> {
+    /// The opcodes that leave one new item on the stack.
+    #[inline]
+    fn value(&mut self, opcode: u8, rest: &mut &[u8]) -> Result<Value, Halt> {
         let ignored = |_| Value::IGNORED;
         Ok(match opcode {
+            op::EMPTY_DICT => match self.shortcut.dict(self.heap, &mut self.memo, rest) {
+                Some((dict, after)) => {
+                    *rest = after;
+                    dict
+                }
+                None => Value::EMPTY_DICT,
+            },
+            op::LONG_BINGET => self.get(number::<4>(rest)?)?,
+            op::BINGET => self.get(number::<1>(rest)?)?,
+            op::BININT1 => Value::small(number::<1>(rest)? as u32),
+            op::BININT2 => Value::small(number::<2>(rest)? as u32),
+            op::BININT => self.heap.int(number::<4>(rest)? as i32 as u64),
+            op::LONG1 => long(self.heap, counted::<1>(rest)?),
             op::NONE => Value::NONE,
             op::NEWTRUE => Value::small(1),
             op::NEWFALSE => Value::small(0),
-            op::LONG4 => self.long(counted::<4>(rest)?),
-            op::SHORT_BINSTRING => self.heap.string(counted::<1>(rest)?),
+            op::LONG4 => long(self.heap, counted::<4>(rest)?),
+            op::SHORT_BINUNICODE | op::SHORT_BINSTRING => self.heap.string(counted::<1>(rest)?),
             op::BINUNICODE | op::BINSTRING => self.heap.string(counted::<4>(rest)?),
             op::BINUNICODE8 => self.heap.string(counted::<8>(rest)?),
             op::SHORT_BINBYTES => counted::<1>(rest).map(ignored)?,
@@ -140,8 +121,9 @@ impl<'a> Machine<'a> {
                 Value::IGNORED
             }
             op::DUP => self.stack[self.last(1)?],
-            op::EMPTY_TUPLE => Value::EMPTY_LIST,
+            op::EMPTY_LIST | op::EMPTY_TUPLE => Value::EMPTY_LIST,
             op::TUPLE1 => self.tuple(self.last(1)?)?,
+            op::TUPLE2 => self.tuple(self.last(2)?)?,
             op::TUPLE3 => self.tuple(self.last(3)?)?,
             op::TUPLE | op::LIST => self.mark().and_then(|start| self.tuple(start))?,
             op::DICT => {
@@ -163,13 +145,13 @@ impl<'a> Machine<'a> {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     fn get(&self, slot: u64) -> Result<Value, Halt> {
         let value = self.memo.get(slot as usize).and_then(|handle| handle.value());
         value.ok_or(Halt::Corrupt("it refers to an object that it never stored"))
     }
 
-    #[inline(always)]
+    #[inline]
     fn put(&mut self, slot: u64) -> Result<(), Halt> {
         let slot = slot as usize;
         let top = self.stack.last_mut().ok_or(UNDERFLOW)?;
@@ -185,18 +167,19 @@ impl<'a> Machine<'a> {
         if slot > self.memo.len() && slot <= MAX_FIRST_SLOT {
             self.memo.resize(slot + 1, Handle::UNSET);
         }
+        self.shortcut.forget();
         *self.memo.get_mut(slot).ok_or(Halt::Corrupt("its memo skips ahead"))? = handle;
         Ok(())
     }
 
     /// Where the items above the latest MARK start.
-    #[inline(always)]
+    #[inline]
     fn mark(&mut self) -> Result<usize, Halt> {
         self.marks.pop().filter(|&start| start <= self.stack.len()).ok_or(UNDERFLOW)
     }
 
     /// Where the top `count` items start.
-    #[inline(always)]
+    #[inline]
     fn last(&self, count: usize) -> Result<usize, Halt> {
         self.stack.len().checked_sub(count).ok_or(UNDERFLOW)
     }
@@ -206,14 +189,14 @@ impl<'a> Machine<'a> {
         Ok([self.stack.pop().ok_or(UNDERFLOW)?, second])
     }
 
-    #[inline(always)]
+    #[inline]
     fn tuple(&mut self, start: usize) -> Result<Value, Halt> {
         let tuple = self.heap.append(Value::EMPTY_LIST, &self.stack[start..]);
         self.stack.truncate(start);
         tuple.ok_or(UNDERFLOW)
     }
 
-    #[inline(always)]
+    #[inline]
     fn append(&mut self, start: usize) -> Result<(), Halt> {
         let list = self.container(start)?;
         let filled = self.heap.append(list, &self.stack[start..]);
@@ -221,7 +204,7 @@ impl<'a> Machine<'a> {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     fn set_items(&mut self, start: usize) -> Result<(), Halt> {
         let dict = self.container(start)?;
         let filled = self.heap.set_items(dict, entries(&self.stack[start..])?);
@@ -234,14 +217,14 @@ impl<'a> Machine<'a> {
     }
 
     /// The container under the items that begin at `start`.
-    #[inline(always)]
+    #[inline]
     fn container(&self, start: usize) -> Result<Value, Halt> {
         let container = self.stack.get(start.wrapping_sub(1)).copied();
         container.filter(|it| !it.is(Kind::Int)).ok_or(UNDERFLOW)
     }
 
     /// Drops the items from `start` on, and puts what the container has become in its places.
-    #[inline(always)]
+    #[inline]
     fn replace(&mut self, start: usize, before: Value, mut after: Value) {
         if let (Some(slot), Some(handle)) = (before.slot(), after.handle()) {
             self.memo[slot] = handle;
@@ -250,52 +233,14 @@ impl<'a> Machine<'a> {
         self.stack.truncate(start);
         self.stack[start - 1] = after;
     }
-
-    /// A little-endian, two's-complement integer of any length.
-    #[inline(always)]
-    fn long(&mut self, bytes: &[u8]) -> Value {
-        let sign = if bytes.last().is_some_and(|&top| top >= 0x80) { u64::MAX } else { 0 };
-        let (low, high) = bytes.split_at(bytes.len().min(8));
-        if high.iter().any(|&byte| byte != sign as u8) {
-            return Value::IGNORED;
-        }
-        self.heap.int(low.iter().rfold(sign, |number, &byte| number << 8 | u64::from(byte)))
-    }
 }
 
-#[inline(always)]
+#[inline]
 fn entries(items: &[Value]) -> Result<&[Value], Halt> {
     if items.len() % 2 == 1 {
         Err(Halt::Corrupt("a dict has a key with no value"))
     } else {
         Ok(items)
-    }
-}
-
-#[inline(always)]
-fn number<const N: usize>(rest: &mut &[u8]) -> Result<u64, Halt> {
-    let (bytes, after) = rest.split_first_chunk::<N>().ok_or(Halt::NeedMore)?;
-    *rest = after;
-    let mut word = [0; 8];
-    word[..N].copy_from_slice(bytes);
-    Ok(u64::from_le_bytes(word))
-}
-
-/// Bytes that follow their count.
-#[inline(always)]
-fn counted<'b, const N: usize>(rest: &mut &'b [u8]) -> Result<&'b [u8], Halt> {
-    let len = number::<N>(rest)?;
-    if len > MAX_STRING_LEN as u64 {
-        return Err(refuse(Error::Limit("a string or bytes object longer than 64 MiB")));
-    }
-    rest.split_off(..len as usize).ok_or(Halt::NeedMore)
-}
-
-fn line<'b>(rest: &mut &'b [u8]) -> Result<&'b [u8], Halt> {
-    match memchr::memchr(b'\n', rest) {
-        Some(len) => rest.split_off(..=len).map(|line| &line[..len]).ok_or(Halt::NeedMore),
-        None if rest.len() > 1024 => Err(Halt::Corrupt("a class name has no end")),
-        None => Err(Halt::NeedMore),
     }
 }
 
@@ -312,16 +257,11 @@ fn global(module: &[u8], name: &[u8]) -> Result<Value, Halt> {
             || module.starts_with(b"torch.nn.")
             || module.starts_with(b"torch.distributed.checkpoint") =>
         {
-            Err(refuse(Error::Checkpoint("a pickle of tensors")))
+            Err(Error::Checkpoint("a pickle of tensors").into())
         }
         _ => {
             let shown = |bytes: &[u8]| bytes[..bytes.len().min(80)].escape_ascii().to_string();
-            Err(refuse(Error::Code(format!("{}.{}", shown(module), shown(name)))))
+            Err(Error::Code(format!("{}.{}", shown(module), shown(name))).into())
         }
     }
-}
-
-#[cold]
-fn refuse(error: Error) -> Halt {
-    Halt::Refused(error.into())
 }

@@ -2,10 +2,12 @@
 
 mod machine;
 mod op;
+mod operand;
+mod shortcut;
 
 use std::io::{ErrorKind, Read};
 
-use machine::{Halt, Machine};
+use machine::Machine;
 
 use crate::Error;
 use crate::heap::Heap;
@@ -13,6 +15,22 @@ use crate::value::Value;
 
 /// Small enough to stay in the processor's cache between the read and the parse.
 const BUFFER_LEN: usize = 128 << 10;
+
+/// Why the machine is not going on.
+pub enum Halt {
+    /// The next opcode is not all there. It has had no effect.
+    NeedMore,
+    Stop,
+    Corrupt(&'static str),
+    Refused(Box<Error>),
+}
+
+impl From<Error> for Halt {
+    #[cold]
+    fn from(error: Error) -> Self {
+        Self::Refused(error.into())
+    }
+}
 
 /// Reads one pickle, and gives its top-level object.
 pub fn read(input: &mut dyn Read, heap: &mut Heap) -> Result<Value, Error> {

@@ -1,0 +1,177 @@
+//! Reads a whole event in one go, which is about twice as fast as an opcode at a time.
+//!
+//! It takes only a dict whose keys are memo reads and whose values are plain. On anything else it
+//! gives up with the memo as it was, and the machine takes over.
+
+use foldhash::HashMap;
+
+use super::op;
+use crate::heap::{Fields, Heap};
+use crate::value::{Handle, Kind, Value};
+
+#[derive(Default)]
+pub struct Shortcut {
+    /// Stacks by the memo reads that spell them.
+    stacks: HashMap<Box<[u8]>, Value>,
+    /// The latest short string and its value. PyTorch writes "N/A" afresh for each event.
+    string: Option<(u64, Value)>,
+}
+
+struct Reader<'a, 'b> {
+    shortcut: &'a mut Shortcut,
+    heap: &'a mut Heap,
+    memo: &'a mut Vec<Handle>,
+    rest: &'b [u8],
+}
+
+impl Shortcut {
+    /// The dict whose EMPTY_DICT comes just before `rest`, and the bytes after it.
+    #[inline]
+    pub fn dict<'b>(
+        &mut self,
+        heap: &mut Heap,
+        memo: &mut Vec<Handle>,
+        rest: &'b [u8],
+    ) -> Option<(Value, &'b [u8])> {
+        let slot = memo.len();
+        let mut reader = Reader { shortcut: self, heap, memo, rest };
+        let result = reader.dict().map(|dict| (dict, reader.rest));
+        match result.and_then(|(dict, _)| dict.handle()) {
+            Some(handle) => memo[slot] = handle,
+            None => memo.truncate(slot),
+        }
+        result
+    }
+
+    /// For when a slot of the memo has been given another object.
+    pub fn forget(&mut self) {
+        self.stacks = HashMap::default();
+    }
+}
+
+impl Reader<'_, '_> {
+    #[inline(always)]
+    fn dict(&mut self) -> Option<Value> {
+        self.memoize(Value::EMPTY_DICT)?;
+        self.rest = self.rest.strip_prefix(&[op::MARK])?;
+        let mut fields: Fields = [Value::NONE; _];
+        loop {
+            let Some(key) = self.get() else {
+                self.rest = self.rest.strip_prefix(&[op::SETITEMS])?;
+                return self.heap.fold_dict(&fields);
+            };
+            let value = self.get().or_else(|| self.literal())?;
+            if key.is(Kind::Str)
+                && let Some(field) = fields.get_mut(key.index())
+            {
+                *field = value;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn get(&mut self) -> Option<Value> {
+        let (slot, rest) = match *self.rest {
+            [op::LONG_BINGET, a, b, c, d, ref rest @ ..] => {
+                (u32::from_le_bytes([a, b, c, d]), rest)
+            }
+            [op::BINGET, slot, ref rest @ ..] => (slot.into(), rest),
+            _ => return None,
+        };
+        let value = self.memo.get(slot as usize)?.value()?;
+        self.rest = rest;
+        Some(value)
+    }
+
+    #[inline(always)]
+    fn literal(&mut self) -> Option<Value> {
+        let start = self.rest.first_chunk::<10>()?;
+        let [opcode, len, word @ ..] = *start;
+        let low = |bytes: u8| u64::from_le_bytes(word) & !(u64::MAX << (8 * bytes));
+        let (value, used) = match *start {
+            [op::BININT1, a, op::BININT1, b, op::TUPLE2, ..] => {
+                self.rest = &self.rest[5..];
+                let pair = [a, b].map(|it| Value::small(it.into()));
+                let pair = self.heap.append(Value::EMPTY_LIST, &pair)?;
+                return self.memoize(pair);
+            }
+            [op::BININT1, a, ..] => (Value::small(a.into()), 2),
+            [op::BININT2, a, b, ..] => (Value::small(u16::from_le_bytes([a, b]).into()), 3),
+            [op::BININT, a, b, c, d @ ..0x80, ..] => {
+                (Value::small(u32::from_le_bytes([a, b, c, d])), 5)
+            }
+            [op::LONG1, 1..8, ..] if word[usize::from(len) - 1] < 0x80 => {
+                (Value::inline(low(len))?, 2 + usize::from(len))
+            }
+            [op::SHORT_BINUNICODE, ..8, ..] => {
+                let key = low(len) << 8 | u64::from(len);
+                let value = match self.shortcut.string {
+                    Some((known, value)) if known == key => value,
+                    _ => self.heap.string(&word[..usize::from(len)]),
+                };
+                self.shortcut.string = Some((key, value));
+                self.rest = &self.rest[2 + usize::from(len)..];
+                return self.memoize(value);
+            }
+            [op::BINUNICODE, _, 0, 0, 0, ..] | [op::SHORT_BINUNICODE, ..] => {
+                self.rest = &self.rest[if opcode == op::BINUNICODE { 5 } else { 2 }..];
+                let value = self.heap.string(self.rest.split_off(..usize::from(len))?);
+                return self.memoize(value);
+            }
+            [op::EMPTY_LIST, ..] => {
+                self.rest = &self.rest[1..];
+                return self.stack();
+            }
+            _ => return None,
+        };
+        self.rest = &self.rest[used..];
+        Some(value)
+    }
+
+    /// A list that is empty or has only frames that were seen before.
+    #[inline(always)]
+    fn stack(&mut self) -> Option<Value> {
+        let slot = self.memo.len();
+        self.memoize(Value::EMPTY_LIST)?;
+        let Some(body) = self.rest.strip_prefix(&[op::MARK]) else {
+            return Some(Value::EMPTY_LIST);
+        };
+        let mut len = 0;
+        loop {
+            match *body.get(len)? {
+                op::LONG_BINGET => len += 5,
+                op::BINGET => len += 2,
+                op::APPENDS => break,
+                _ => return None,
+            }
+        }
+        let stack = match self.shortcut.stacks.get(&body[..len]) {
+            Some(&stack) => stack,
+            None => {
+                self.rest = &body[..len];
+                let frames: Vec<_> = std::iter::from_fn(|| self.get()).collect();
+                let stack = self.heap.fold_stack(&frames).filter(|_| self.rest.is_empty())?;
+                *self.shortcut.stacks.entry(body[..len].into()).or_insert(stack)
+            }
+        };
+        self.rest = &body[len + 1..];
+        self.memo[slot] = stack.handle()?;
+        Some(stack)
+    }
+
+    /// Expects the opcode that puts `value` in the next slot of the memo.
+    #[inline(always)]
+    fn memoize(&mut self, value: Value) -> Option<Value> {
+        self.rest = match *self.rest {
+            [op::MEMOIZE, ref rest @ ..] => rest,
+            [op::LONG_BINPUT, a, b, c, d, ref rest @ ..]
+                if u32::from_le_bytes([a, b, c, d]) as usize == self.memo.len() =>
+            {
+                rest
+            }
+            _ => return None,
+        };
+        self.memo.push(value.handle()?);
+        Some(value)
+    }
+}
