@@ -23,7 +23,7 @@ lint: $(VENV)/ready
 
 # The demo and the tests use the wheel itself, as a user would.
 install: wheel
-	$(UV) pip install --quiet --python $(BIN)/python --reinstall --no-deps dist/*.whl
+	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --reinstall --no-deps dist/*.whl
 
 wheel: $(VENV)/ready
 	rm -rf dist
@@ -46,5 +46,6 @@ clean:
 $(VENV)/ready: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$$(grep '^uv==' requirements-dev.txt)"
-	$(UV) pip install --quiet --python $(BIN)/python --requirements requirements-dev.txt
+	$(UV) pip install --quiet --compile-bytecode --python $(BIN)/python \
+		--requirements requirements-dev.txt
 	touch $@

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 import memgauge
 from memgauge import _native, _proofs
 
-_OLDEST_TORCH = (2, 4)
+# `torch.__version__` compares as a version, and not as text.
+_OLDEST_TORCH = "2.4.0a0"
 
 Check = tuple[str, bool, str]
 

@@ -72,7 +72,7 @@ def _build(kind: Any, value: Any) -> Any:
         return tuple(_build(typing.get_args(kind)[0], item) for item in value)
     if not isinstance(value, dict):
         return value
-    record = kind if dataclasses.is_dataclass(kind) else typing.get_args(kind)[0]
+    record: Any = kind if dataclasses.is_dataclass(kind) else typing.get_args(kind)[0]
     return record(**{name: _build(hint, value[name]) for name, hint in _hints(record).items()})
 
 

@@ -25,7 +25,9 @@ _undo: list[_torch.Undo] = []
 
 def subscribe(listener: Listener) -> None:
     if not _undo:
-        _undo.append(_torch.after_optimizer_update(lambda: _tell(lambda it: it.optimizer_updated())))
+        _undo.append(
+            _torch.after_optimizer_update(lambda: _tell(lambda it: it.optimizer_updated()))
+        )
         _undo.append(_torch.after_group_change(lambda: _tell(_joined_group)))
         _undo.append(_torch.after_spawn(lambda: _tell(lambda it: it.spawned())))
     if listener not in _listeners:

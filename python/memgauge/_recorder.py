@@ -74,7 +74,8 @@ class Recorder(_milestones.Listener):
                 if launch is None:
                     rank = _native.Recording.rank_from_environment()
                 rank = _torch.group_rank() or rank
-                with contextlib.nullcontext([]) if fresh else _torch.live_cpu_blocks() as live:
+                with contextlib.ExitStack() as held:
+                    live = [] if fresh else held.enter_context(_torch.live_cpu_blocks())
                     handle = _native.Recording(folder, facts, rank, launch is not None, live)
                 self._recordings[folder] = Recording(folder, handle)
                 self._hook()

@@ -11,11 +11,12 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from memgauge import _native
 
-Undo = Callable[[], object]
+Undo = Callable[[], None]
 
 VERSION = str(torch.__version__)
 
@@ -108,7 +109,7 @@ _UPDATE_CODE = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 def _uncompiled(function: Callable[..., None]) -> Callable[..., None]:
     # Unlike `torch.compiler.disable`, this imports the compiler only when it is first called, by
     # which time an optimizer has done so.
-    wrapped: Callable[..., None] = torch._disable_dynamo(function)
+    wrapped: Callable[..., None] = _disable_dynamo(function)
     return wrapped
 
 
@@ -135,5 +136,9 @@ def _after(module_name: str, name: str, callback: Callable[[], None]) -> Undo:
         callback()
         return result
 
+    def undo() -> None:
+        if getattr(module, name) is wrapper:
+            setattr(module, name, original)
+
     setattr(module, name, wrapper)
-    return lambda: getattr(module, name) is wrapper and setattr(module, name, original)
+    return undo

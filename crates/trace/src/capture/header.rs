@@ -11,8 +11,8 @@ pub const MAGIC: [u8; 8] = *b"\x89MGAUGE\n";
 pub const VERSION: u32 = 1;
 
 const FIXED_LEN: usize = 64;
-/// The checksum covers the bytes before it, which never change, and the metadata.
-const CHECKSUM_AT: usize = 24;
+/// The header's checksum covers the bytes before it, which never change.
+const CHECKSUM_AT: usize = 28;
 const MAX_PART_LEN: u32 = 64 << 20;
 const UNKNOWN: u32 = u32::MAX;
 
@@ -90,8 +90,8 @@ impl Header {
         for word in [VERSION, metadata.len() as u32, self.ring_len, self.page_len] {
             out.extend(word.to_le_bytes());
         }
-        out.extend(checksum(&out, &metadata).to_le_bytes());
-        out.extend([0; 4]);
+        out.extend(crc32fast::hash(&metadata).to_le_bytes());
+        out.extend(crc32fast::hash(&out).to_le_bytes());
         out.extend(self.committed.to_word().to_le_bytes());
         out.extend(self.status.encode());
         out.extend(metadata);
@@ -105,18 +105,21 @@ impl Header {
             return Err(Error::NotACapture);
         }
         let Some((words, committed, status)) = split_fixed(&fixed) else { return Ok(None) };
-        let [version, metadata_len, ring_len, page_len, expected, _] = words;
+        let [version, metadata_len, ring_len, page_len, metadata_checksum, checksum] = words;
         if version > VERSION {
             return Err(Error::Version(version));
         }
-        if page_len == 0 || [metadata_len, ring_len, page_len].iter().any(|&n| n > MAX_PART_LEN) {
+        if crc32fast::hash(&fixed[..CHECKSUM_AT]) != checksum
+            || page_len == 0
+            || [metadata_len, ring_len, page_len].iter().any(|&n| n > MAX_PART_LEN)
+        {
             return Err(Error::Header);
         }
         let json = read_up_to(input, metadata_len)?;
         if json.len() < metadata_len as usize {
             return Ok(None);
         }
-        if checksum(&fixed[..CHECKSUM_AT], &json) != expected {
+        if crc32fast::hash(&json) != metadata_checksum {
             return Err(Error::Header);
         }
         let metadata = serde_json::from_slice(&json).map_err(|_| Error::Header)?;
@@ -133,13 +136,6 @@ fn split_fixed(fixed: &[u8]) -> Option<([u32; 6], Position, Status)> {
     }
     let committed = Position::from_word(u64::from_le_bytes(cursor.array()?));
     Some((words, committed, Status::decode(&mut cursor)?))
-}
-
-fn checksum(fixed: &[u8], metadata: &[u8]) -> u32 {
-    let mut hasher = crc32fast::Hasher::new();
-    hasher.update(fixed);
-    hasher.update(metadata);
-    hasher.finalize()
 }
 
 /// The next `len` bytes, or fewer at the end of the input.

@@ -1,0 +1,64 @@
+//! Writes a small capture with every kind of record into the folder named, for `tests/fixtures`.
+//!
+//! Run it once for each new format version. A fixture of a released version is never rewritten.
+
+use memgauge_recorder::writer::{Settings, Writer};
+use memgauge_trace::capture::StepRecord;
+use memgauge_trace::{
+    Action, Device, DeviceKind, Event, FrameView, GcPause, Lane, Metadata, Outcome, Rank, StackId,
+    State,
+};
+
+const GPU: Device = Device { kind: DeviceKind::Cuda, index: 1 };
+const START_US: u64 = 1_800_000_000_000_000;
+const MIB: u64 = 1 << 20;
+
+fn main() -> std::io::Result<()> {
+    let folder = std::env::args_os().nth(1).ok_or(std::io::ErrorKind::InvalidInput)?.into();
+    let metadata = Metadata {
+        host: "node".into(),
+        pid: 42,
+        program: "train.py".into(),
+        start_time_us: START_US,
+        size_cap: 64 * MIB,
+        ..Metadata::default()
+    };
+    let rank = Some(Rank { rank: 1, world_size: Some(2) });
+    let mut writer = Writer::create(Settings { folder, rank, metadata })?;
+
+    let lane = writer.lanes().intern(Lane { stream: 7, pool: (0, 1) });
+    let mut time_us = START_US;
+    let mut event = |action, address, size, stack| {
+        time_us += 3;
+        Event { action, address, size, stack, lane, time_us }
+    };
+    let mut state = State::default();
+    state.apply(GPU, event(Action::SegmentAlloc, 0, 100 * MIB, StackId::EMPTY));
+    state.apply(GPU, event(Action::Alloc, 0, 10 * MIB, StackId::EMPTY));
+    state.blocks.values_mut().for_each(|block| block.inherited = true);
+    writer.add_device(GPU, true, state);
+
+    for number in 1..=40 {
+        let stacks = writer.stacks();
+        let inner = FrameView { scope: "Model", ..FrameView::python("model.py", "forward", 20) };
+        let frames = [inner, FrameView::python("train.py", "main", 5)].map(|it| stacks.intern(it));
+        let stack = stacks.stack_of(frames.into_iter());
+        let (address, size) = (100 * MIB, number * MIB);
+        for action in [
+            Action::SegmentMap,
+            Action::Alloc,
+            Action::FreeRequested,
+            Action::FreeCompleted,
+            Action::SegmentUnmap,
+        ] {
+            writer.event(GPU, event(action, address, size, stack));
+        }
+        writer.event(Device::CPU, event(Action::Alloc, number * 4096, 1000, stack));
+        let start_us = event(Action::Marker, 0, 0, stack).time_us;
+        writer.gc_pause(GcPause { start_us, duration_us: 2, generation: 0, collected: number });
+        writer.step(StepRecord { number, time_us: start_us + 2, manual: true });
+    }
+    writer.event(GPU, event(Action::Oom, 5 * MIB, 900 * MIB, StackId::EMPTY));
+    writer.close(Outcome::Raised);
+    Ok(())
+}

@@ -1,0 +1,296 @@
+//! Captures written by the real writer and read back by the real reader.
+
+#![cfg(test)]
+
+use std::fs;
+
+use memgauge_recorder::writer::{Settings, Writer};
+use memgauge_trace::capture::{self, StepRecord};
+use memgauge_trace::{
+    Action, Device, DeviceKind, Ending, Event, FrameView, GcPause, Lane, Metadata, Outcome, Rank,
+    Trace, stat,
+};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use tempfile::TempDir;
+
+const GPU: Device = Device { kind: DeviceKind::Cuda, index: 1 };
+const SMALL_CAP: u64 = 1_000_000;
+
+/// An event as both sides can state it: action, address, size, stream, line and time.
+type Plain = (Action, u64, u64, u64, u32, u64);
+
+/// A writer, and what has been given to it.
+struct Job {
+    writer: Writer,
+    events: Vec<Plain>,
+    steps: u64,
+    _folder: TempDir,
+}
+
+impl Job {
+    fn new(size_cap: u64) -> Self {
+        let folder = TempDir::new().unwrap();
+        let metadata = Metadata { size_cap, host: "node".into(), pid: 7, ..Metadata::default() };
+        let settings = Settings { folder: folder.path().into(), rank: None, metadata };
+        Self {
+            writer: Writer::create(settings).unwrap(),
+            events: Vec::new(),
+            steps: 0,
+            _folder: folder,
+        }
+    }
+
+    fn event(&mut self, action: Action, address: u64, size: u64, line: u32) {
+        // Irregular, as real times are, so that they do not compress away.
+        let jitter = self.noise();
+        let time_us = self.events.last().map_or(1 << 50, |last| last.5) + jitter;
+        let stacks = self.writer.stacks();
+        let frames = [line, 1].map(|line| stacks.intern(FrameView::python("train.py", "f", line)));
+        let stack = stacks.stack_of(frames.into_iter());
+        let stream = address % 3;
+        let lane = self.writer.lanes().intern(Lane { stream, pool: (0, 0) });
+        self.writer.event(GPU, Event { action, address, size, stack, lane, time_us });
+        self.events.push((action, address, size, stream, line, time_us));
+    }
+
+    fn noise(&self) -> u64 {
+        let mixed = (self.events.len() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        (mixed ^ mixed >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 48
+    }
+
+    /// A step of `blocks` allocations of `size` bytes, which are then freed.
+    fn step(&mut self, blocks: u64, size: u64) {
+        for action in [Action::Alloc, Action::FreeCompleted] {
+            (1..=blocks)
+                .for_each(|block| self.event(action, block << 32, size, block as u32 % 50 + 10));
+        }
+        self.steps += 1;
+        self.writer.step(StepRecord { number: self.steps, time_us: self.steps, manual: false });
+    }
+
+    /// The file as a SIGKILL would leave it now.
+    fn bytes_now(&self) -> Vec<u8> {
+        fs::read(self.writer.path()).unwrap()
+    }
+
+    fn close(self) -> (Vec<u8>, Vec<Plain>) {
+        (fs::read(self.writer.close(Outcome::Finished)).unwrap(), self.events)
+    }
+}
+
+fn read(bytes: &[u8]) -> Trace {
+    capture::read(bytes, false).unwrap()
+}
+
+fn ending(trace: &Trace) -> Ending {
+    trace.capture().unwrap().ending
+}
+
+/// Checks each event that was kept against the one with its number, and gives their count.
+fn assert_true_to(trace: &Trace, written: &[Plain]) -> usize {
+    let mut count = 0;
+    for stretch in trace.devices.iter().flat_map(|device| &device.stretches) {
+        for (event, expected) in
+            stretch.events.iter().zip(&written[stretch.first_ordinal as usize..])
+        {
+            let line = trace.stacks.frames(event.stack).next().unwrap().line;
+            let stream = trace.lanes.get(event.lane).stream;
+            assert_eq!(
+                &(event.action, event.address, event.size, stream, line, event.time_us),
+                expected
+            );
+        }
+        count += stretch.events.len();
+    }
+    count
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn any_events_come_back_as_they_were_written(
+        events in prop::collection::vec((0..9usize, any::<u64>(), any::<u64>(), any::<u32>()), 0..4000)
+    ) {
+        use Action::*;
+        let actions = [
+            Alloc, FreeRequested, FreeCompleted, SegmentAlloc, SegmentFree, SegmentMap, SegmentUnmap, Marker, Oom,
+        ];
+        let mut job = Job::new(SMALL_CAP);
+        for (action, address, size, line) in events {
+            job.event(actions[action], address, size, line);
+        }
+        let killed = read(&job.bytes_now());
+        let (bytes, written) = job.close();
+        let closed = read(&bytes);
+        prop_assert_eq!((assert_true_to(&killed, &written), ending(&killed)), (written.len(), Ending::Abrupt));
+        prop_assert_eq!(assert_true_to(&closed, &written), written.len());
+        prop_assert_eq!(ending(&closed), Ending::Closed(Outcome::Finished));
+    }
+}
+
+#[test]
+fn a_capture_cut_at_any_byte_opens_and_says_so() {
+    let mut job = Job::new(SMALL_CAP);
+    (0..20).for_each(|_| job.step(20, 100));
+    let (bytes, written) = job.close();
+    let mut before = 0;
+    for cut in 1..bytes.len() {
+        let trace = read(&bytes[..cut]);
+        let kept = assert_true_to(&trace, &written);
+        assert_eq!(ending(&trace), Ending::Cut, "cut at {cut}");
+        assert!(kept >= before && kept <= before + written.len() / 6, "cut at {cut}");
+        before = kept;
+    }
+    assert_eq!(before, written.len());
+}
+
+#[test]
+fn a_killed_capture_cut_within_its_ring_keeps_the_records_before_the_cut() {
+    let mut job = Job::new(SMALL_CAP);
+    job.step(100, 100);
+    let bytes = job.bytes_now();
+    let kept: Vec<_> =
+        (1..6000).map(|cut| assert_true_to(&read(&bytes[..cut]), &job.events)).collect();
+    assert!(kept.windows(2).all(|pair| pair[1] - pair[0] <= 1));
+    assert_eq!(kept.last(), Some(&200));
+}
+
+#[test]
+fn a_flipped_bit_never_gives_a_wrong_event() {
+    let mut job = Job::new(SMALL_CAP);
+    (0..10).for_each(|_| job.step(20, 100));
+    let (mut bytes, written) = job.close();
+    for at in 0..bytes.len() {
+        bytes[at] ^= 0x10;
+        if let Ok(trace) = capture::read(&bytes[..], false) {
+            let whole = assert_true_to(&trace, &written) == written.len();
+            assert!(whole || trace.capture().unwrap().damaged, "byte {at}");
+        }
+        bytes[at] ^= 0x10;
+    }
+}
+
+#[test]
+fn a_ring_that_does_not_match_its_header_is_not_believed() {
+    let mut job = Job::new(SMALL_CAP);
+    job.step(100, 100);
+    let mut bytes = job.bytes_now();
+    // As a network file system can show it: the header is new and part of the ring is not.
+    bytes
+        .truncate(64 + u32::from_le_bytes(bytes[12..16].try_into().unwrap()) as usize + (64 << 10));
+    assert_eq!(assert_true_to(&read(&bytes), &job.events), 200);
+    bytes[1500..1600].fill(0);
+    assert_eq!(assert_true_to(&read(&bytes), &job.events), 0);
+}
+
+#[test]
+fn under_its_cap_a_long_run_keeps_every_step_the_start_the_peak_and_the_end() {
+    let mut job = Job::new(SMALL_CAP);
+    job.event(Action::Alloc, 8, 1000, 3);
+    let mut peak_ordinal = 0;
+    for step in 1..=3000 {
+        if step == 900 {
+            peak_ordinal = job.events.len() as u64 + 200;
+        }
+        job.step(200, if step == 900 { 500 } else { 100 });
+        assert!(job.writer.path().metadata().unwrap().len() <= SMALL_CAP);
+    }
+    let killed = job.bytes_now();
+    let (closed, written) = job.close();
+    for trace in [read(&killed), read(&closed)] {
+        let kept = assert_true_to(&trace, &written);
+        assert!(kept < written.len() / 3 && kept > 100_000, "{kept}");
+        assert!(trace.capture().is_some_and(|it| it.capped && !it.damaged));
+
+        let peaks = trace.steps.series(Some(GPU), stat::PEAK_REQUESTED).unwrap();
+        assert_eq!(peaks.steps, (1..=3000).collect::<Vec<_>>());
+        assert_eq!((peaks.values[898], peaks.values[899]), (21_000, 101_000));
+
+        let [start, peak, end] = &trace.devices[0].stretches[..] else {
+            panic!("not three stretches")
+        };
+        assert_eq!((start.first_ordinal, end.end_ordinal()), (0, written.len() as u64));
+        let at_peak = peak.state_after(GPU, (peak_ordinal - peak.first_ordinal) as usize);
+        assert_eq!((at_peak.usage.requested, at_peak.blocks.len()), (101_000, 201));
+        // A block from the very start still has its stack, in a stretch that stands alone.
+        assert_eq!(trace.stacks.frames(at_peak.blocks[&8].stack).next().unwrap().line, 3);
+    }
+}
+
+#[test]
+fn the_cap_holds_even_when_steps_or_live_blocks_alone_would_pass_it() {
+    let mut job = Job::new(SMALL_CAP);
+    for block in 1..=100_000 {
+        job.event(Action::Alloc, block * 512, block, block as u32);
+    }
+    for _ in 0..150_000 {
+        let size = job.noise();
+        job.step(1, size);
+    }
+    let (bytes, written) = job.close();
+    assert!(bytes.len() as u64 <= SMALL_CAP);
+    let trace = read(&bytes);
+    assert_true_to(&trace, &written);
+    assert_eq!(ending(&trace), Ending::Closed(Outcome::Finished));
+    let steps = &trace.steps.end_times_us.steps;
+    assert!(steps.len() < 150_000 && steps[0] == 1 && steps.ends_with(&[149_999, 150_000]));
+
+    let last = trace.devices[0].stretches.last().unwrap();
+    let end = last.state_after(GPU, last.events.len());
+    assert_eq!(end.usage.requested, (1..=100_000).sum::<u64>());
+    assert!(end.blocks.len() < 100_000 && end.blocks.contains_key(&(100_000 * 512)));
+}
+
+#[test]
+fn a_capture_can_be_read_at_any_time_while_it_is_written() {
+    let mut job = Job::new(64 << 20);
+    let path = job.writer.path().to_owned();
+    let writing = std::thread::spawn(move || {
+        (0..1500).for_each(|_| job.step(200, 100));
+        job
+    });
+    let mut seen = Vec::new();
+    while !writing.is_finished() && seen.len() < 30 {
+        seen.push(capture::read(fs::File::open(&path).unwrap(), true).unwrap());
+    }
+    let job = writing.join().unwrap();
+    let counts: Vec<_> = seen.iter().map(|trace| assert_true_to(trace, &job.events)).collect();
+    assert!(counts.is_sorted() && seen.iter().all(|trace| ending(trace) == Ending::Running));
+    assert_eq!(assert_true_to(&read(&job.bytes_now()), &job.events), 600_000);
+}
+
+#[test]
+fn the_first_marked_step_supersedes_the_inferred_ones() {
+    let mut job = Job::new(SMALL_CAP);
+    job.step(3, 100);
+    job.step(1, 100);
+    job.writer.gc_pause(GcPause { start_us: 5, duration_us: 40, generation: 2, collected: 9 });
+    job.writer.step(StepRecord { number: 1, time_us: 50, manual: true });
+    job.writer.set_rank(Rank { rank: 3, world_size: Some(8) });
+    let trace = read(&job.close().0);
+    assert_eq!(trace.steps.end_times_us.values, [50]);
+    assert_eq!(trace.steps.series(Some(GPU), stat::PEAK_REQUESTED).unwrap().values, [300]);
+    assert_eq!(trace.steps.series(None, stat::GC_PAUSE_US).unwrap().values, [40]);
+    assert_eq!((trace.gc_pauses[0].collected, trace.rank.unwrap().rank), (9, 3));
+}
+
+#[test]
+fn a_process_with_the_same_name_gets_a_file_of_its_own() {
+    let folder = TempDir::new().unwrap();
+    let metadata = Metadata { host: "node.cluster".into(), pid: 1, ..Metadata::default() };
+    let rank = Some(Rank { rank: 2, world_size: None });
+    let settings = Settings { folder: folder.path().into(), rank, metadata };
+    let paths = [0, 1].map(|_| Writer::create(settings.clone()).unwrap().close(Outcome::Finished));
+    let names = paths.map(|path| path.file_name().unwrap().to_owned());
+    assert_eq!(names, ["rank2-node-1.memgauge", "rank2-node-1-2.memgauge"]);
+    assert_eq!(folder.path().read_dir().unwrap().count(), 2);
+}
+
+#[test]
+fn a_capture_of_a_later_version_is_refused_by_name() {
+    let (mut bytes, _) = Job::new(SMALL_CAP).close();
+    bytes[8] = 2;
+    assert!(matches!(capture::read(&bytes[..], false), Err(capture::Error::Version(2))));
+}

@@ -1,0 +1,158 @@
+"""What cannot be read gets exit 2 and its cause."""
+
+import gzip
+import json
+import os
+import pickle
+import random
+
+import memgauge
+import pytest
+import zstandard
+from snapshots import save, training
+from support import ROOT, cli, report
+
+PICKLE = pickle.dumps(training(), 4)
+JSON = json.dumps(training()).encode()
+
+
+def refusal(path):
+    result = cli("report", path)
+    assert (result.returncode, result.stdout) == (2, ""), result.stderr
+    assert result.stderr.startswith(f"memgauge: error: {path}: ")
+    return result.stderr.removeprefix(f"memgauge: error: {path}: ")
+
+
+def changed(change):
+    snapshot = training()
+    change(snapshot)
+    return pickle.dumps(snapshot)
+
+
+def shared_over_and_over():
+    segment = training()["segments"][0]
+    segment["blocks"] *= 20_000
+    return pickle.dumps([segment] * 20_000)
+
+
+CASES = {
+    "0 bytes": (b"", "empty"),
+    "half a pickle": (PICKLE[: len(PICKLE) // 2], "cut off"),
+    "half a json": (JSON[: len(JSON) // 2], "cut off"),
+    "half a gzip": (gzip.compress(PICKLE)[:200], "cut off"),
+    "a gzip with no checksum": (gzip.compress(PICKLE)[:-8], "cut off"),
+    "half a zstd": (zstandard.compress(PICKLE)[:200], "cut off"),
+    "half an html": (b'<html>[{"name": "a", "base64": "gASVAAAA', "cut off"),
+    "another page": (b"<!DOCTYPE html><p>404</p>", "HTML page with no snapshot"),
+    "text": (b"step 1 loss 4.2\n", "neither"),
+    "other data": (pickle.dumps({"loss": [1, 2]}), "not a memory snapshot"),
+    "other json": (b'{"lr": 0.1}', "not a memory snapshot"),
+    "broken json": (b'{"segments": [,]}', "line 1 column 15"),
+    "deep json": (b"[" * 100_000, "recursion limit"),
+    "utf-16": (JSON.decode().encode("utf-16"), "UTF-16"),
+    "protocol 0": (pickle.dumps(training(), 0), "protocol 0 or 1"),
+    "an lfs pointer": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    "a size that is text": (
+        changed(lambda it: it["device_traces"][0][3].update(size="5")),
+        "entry 3 of device 0's trace has no valid 'size'",
+    ),
+    "a negative size": (
+        changed(lambda it: it["segments"][0].update(total_size=-1)),
+        "'total_size'",
+    ),
+    "a huge string": (b"\x80\x04\x8d" + (1 << 60).to_bytes(8, "little"), "longer than 64 MiB"),
+    "a huge memo": (b"\x80\x04Nr\xff\xff\xff\x7f.", "memo skips ahead"),
+    "endless sharing": (shared_over_and_over(), "over and over"),
+    "endless gzip": (gzip.compress(gzip.compress(gzip.compress(gzip.compress(PICKLE)))), "several"),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_cause_is_named(tmp_path, case):
+    content, cause = CASES[case]
+    (tmp_path / "a").write_bytes(content)
+    assert cause in refusal(tmp_path / "a")
+
+
+def test_a_missing_path_and_an_empty_folder_are_named(tmp_path):
+    assert "no such file" in refusal(tmp_path / "absent")
+    assert "holds no snapshot or capture" in refusal(tmp_path)
+
+
+def test_checkpoints_and_profiler_traces_are_told_as_such(tmp_path):
+    import safetensors.torch
+    import torch
+
+    model = torch.nn.Linear(2, 2)
+    torch.save(model.state_dict(), tmp_path / "zip")
+    torch.save(model.state_dict(), tmp_path / "legacy", _use_new_zipfile_serialization=False)
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "safe")
+    save(tmp_path / "state", model.state_dict())
+    save(tmp_path / "module", model)
+    for name in ("zip", "legacy", "safe", "state", "module"):
+        assert "model checkpoint" in refusal(tmp_path / name)
+
+    with torch.profiler.profile() as profile:
+        model(torch.ones(2))
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    (tmp_path / "trace.gz").write_bytes(gzip.compress((tmp_path / "trace.json").read_bytes()))
+    for name in ("trace.json", "trace.gz"):
+        assert "profiler trace" in refusal(tmp_path / name)
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_nothing_in_a_pickle_is_run(tmp_path, protocol):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    path = save(tmp_path / "a", {**training(), "extra": Trap()}, protocol)
+    assert "would run code (posix.mkdir)" in refusal(path)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_a_snapshot_cut_at_any_byte_is_said_to_be_cut(tmp_path):
+    for whole in (PICKLE, pickle.dumps(training(1), 2), json.dumps(training(1)).encode()):
+        for cut in range(1, len(whole)):
+            (tmp_path / "a").write_bytes(whole[:cut])
+            with pytest.raises(memgauge.ReadError, match=r"a: the file is cut off"):
+                memgauge.load(tmp_path / "a")
+
+
+def test_random_damage_gives_an_answer_or_a_refusal_and_never_a_panic(tmp_path):
+    rng = random.Random(0)
+    capture = (ROOT / "tests/fixtures/version-1.memgauge").read_bytes()
+    outcomes = set()
+    for _ in range(3000):
+        data = bytearray(rng.choice([PICKLE, JSON, capture]))
+        for _ in range(rng.randint(1, 4)):
+            data[rng.randrange(len(data))] = rng.choice([rng.randrange(256), rng.choice(data)])
+        (tmp_path / "a").write_bytes(data)
+        try:
+            outcomes.add(type(memgauge.load(tmp_path / "a").peak()))
+        except memgauge.ReadError as error:
+            outcomes.add(type(error))
+    assert outcomes == {memgauge.Peak, memgauge.ReadError}
+
+
+def test_in_a_folder_the_other_ranks_are_still_reported(tmp_path):
+    save(tmp_path / "rank0.pickle", training())
+    (tmp_path / "rank1.pickle").write_bytes(b"")
+    (tmp_path / "rank2.pickle").write_bytes(PICKLE[:99])
+    save(tmp_path / "rank3.pickle", training(activations=60))
+    result = cli("report", "--json", tmp_path)
+    found = json.loads(result.stdout)
+    assert (result.returncode, [device["rank"] for device in found["devices"]]) == (2, [0, 3])
+    assert "rank1.pickle: the file is empty" in result.stderr
+    assert "rank2.pickle: the file is cut off" in result.stderr
+    assert len(found["unreadable"]) == len(memgauge.load(tmp_path).report().unreadable) == 2
+
+
+def test_a_folder_may_hold_other_things_too(tmp_path):
+    save(tmp_path / "snapshot", training())
+    (tmp_path / "config.json").write_text('{"lr": 0.1}')
+    (tmp_path / "log.txt").write_text("[12:00] started\n")
+    (tmp_path / ".snapshot.tmp").write_bytes(PICKLE[:99])
+    (tmp_path / "checkpoints").mkdir()
+    os.mkfifo(tmp_path / "control")
+    assert len(report(tmp_path)["files"]) == 1

@@ -1,0 +1,177 @@
+"""What the commands print, and `memgauge.load`."""
+
+import dataclasses
+import json
+import os
+import pty
+import subprocess
+import sys
+import time
+
+import memgauge
+import pytest
+from snapshots import frames, save, training
+from support import MEMGAUGE, ROOT, MiB, cli, environment, execute, kinds, report
+
+
+def on_terminal(command, feed=None):
+    """All that a command writes when both of its outputs are a terminal."""
+    ours, theirs = pty.openpty()
+    env = {key: value for key, value in environment(TERM="xterm").items() if key != "NO_COLOR"}
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=theirs, stderr=theirs, env=env
+    ) as process:
+        os.close(theirs)
+        if feed:
+            feed(process.stdin)
+        process.stdin.close()
+        output = b""
+        try:
+            while chunk := os.read(ours, 4096):
+                output += chunk
+        except OSError:
+            os.close(ours)
+    return output.decode()
+
+
+def test_the_report_reads_as_intended(tmp_path):
+    save(tmp_path / "a.pickle", training())
+    assert cli("report", "a.pickle", cwd=tmp_path).stdout == (
+        "Tensors peaked at 45.0 MiB on cuda:0, in step 1.\n"
+        "\n"
+        "  requested ▁▃▇██▃▃▃▇██▃▃▃▇██▃▃▃  45.0 MiB at the peak, 100 MiB reserved\n"
+        "            3 steps, 20 events, 10.0 MiB live at the end\n"
+        "\n"
+        "  30.0 MiB  67%  model.py:20  forward\n"
+        "  10.0 MiB  22%  model.py:5   forward\n"
+        "  5.00 MiB  11%  model.py:21  forward\n"
+        "\n"
+        "Next: memgauge peak a.pickle\n"
+    )
+
+
+def test_a_folder_leads_with_its_worst_rank_and_fits_a_screen(tmp_path):
+    for rank in range(64):
+        save(
+            tmp_path / f"snapshot-rank{rank}.pickle", training(activations=70 if rank == 41 else 30)
+        )
+    lines = cli("report", tmp_path).stdout.splitlines()
+    assert lines[0] == "Tensors peaked at 85.0 MiB on rank 41 (cuda:0), in step 1."
+    assert len(lines) < 30
+    assert [device["rank"] for device in report(tmp_path)["devices"]] == list(range(64))
+
+
+def test_peak_adds_up_by_line_and_by_file(tmp_path):
+    snapshot = training()
+    snapshot["device_traces"][0][1]["frames"] = frames(5, "/work/train.py")
+    path = save(tmp_path / "a", snapshot)
+    (device,) = json.loads(cli("peak", path, "--by", "file", "--json").stdout)["devices"]
+    holders = [(it["site"]["file"], it["bytes"] // MiB, it["blocks"]) for it in device["holders"]]
+    assert holders == [("/work/model.py", 35, 2), ("/work/train.py", 10, 1)]
+    assert "  30.0 MiB  67%  1 block  model.py:20  forward\n" in cli("peak", path).stdout
+
+
+def test_colour_is_only_for_a_terminal_and_names_cannot_add_any(tmp_path):
+    snapshot = training()
+    snapshot["device_traces"][0][1]["frames"] = frames(5, "\x1b[2Jevil\n.py")
+    path = save(tmp_path / "a", snapshot)
+    assert "\x1b" not in cli("report", path).stdout
+    shown = on_terminal([MEMGAUGE, "report", path])
+    assert "\x1b[1mTensors peaked" in shown
+    assert "\x1b[2J" not in shown
+    assert "reading" not in shown
+
+
+def test_a_long_read_shows_progress_on_a_terminal():
+    data = json.dumps(training(steps=200)).encode()
+
+    def slowly(pipe):
+        pipe.write(data[:-99])
+        pipe.flush()
+        time.sleep(0.6)
+        pipe.write(data[-99:])
+
+    assert "reading" in on_terminal([MEMGAUGE, "report", "/dev/stdin"], slowly)
+
+
+def test_a_reader_that_goes_away_is_no_error(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [MEMGAUGE, "report", save(tmp_path / "a", training())]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("", "Usage"),
+        ("report", "<PATH>"),
+        ("peak a --by colour", "possible values: line, file"),
+        ("run absent.py", "absent.py: no such script"),
+        ("run torchrun a.py", "memgauge run -- torchrun"),
+        ("run -- absent-command", "cannot run absent-command"),
+        ("run --max-size 5k a.py", "the least is 1MB"),
+        ("run --max-size 1,5G a.py", "comma"),
+    ],
+)
+def test_bad_usage_is_exit_2_with_its_cause(tmp_path, line, cause):
+    result = cli(*line.split(), cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert cause in result.stderr
+
+
+def test_load_gives_the_commands_answers(tmp_path):
+    path = save(tmp_path / "a", training())
+    trace = memgauge.load(path)
+    for answer, command in [
+        (trace.report(), ["report"]),
+        (trace.peak("file"), ["peak", "--by=file"]),
+    ]:
+        fields = json.loads(json.dumps(dataclasses.asdict(answer)))
+        assert cli(*command, path).stdout.startswith(fields.pop("_text"))
+        assert fields == json.loads(cli(*command, path, "--json").stdout)
+    assert trace.devices[0].holders[0].site == memgauge.Site(
+        file="/work/model.py", line=20, function="forward", code=None
+    )
+    with pytest.raises(ValueError, match="by must be one of"):
+        trace.peak("colour")
+
+
+def test_reading_does_not_import_torch(tmp_path):
+    path = save(tmp_path / "a", training())
+    code = f"import sys; from memgauge import *; load({str(path)!r}); print('torch' in sys.modules)"
+    assert execute([sys.executable, "-c", code]).stdout == "False\n"
+
+
+def test_doctor_says_what_works_and_why_the_rest_does_not(tmp_path):
+    def checks(**env):
+        result = cli("doctor", "--json", cwd=tmp_path, env=env)
+        return {it["name"]: it["ok"] or it["detail"] for it in json.loads(result.stdout)["checks"]}
+
+    parts = ("python_stacks", "cpu_recording", "capture_file")
+    sound, faulty = checks(), checks(MEMGAUGE_FAULT="stacks,hooks,mmap")
+    assert [sound[part] for part in parts] == [True, True, True]
+    for part, cause in zip(parts, ["not laid out", "did not hear", "cannot map"], strict=True):
+        assert cause in faulty[part]
+    assert list(tmp_path.iterdir()) == []
+
+    (tmp_path / "torch.py").write_text("import os; os.abort()")
+    assert "SIGABRT" in checks(PYTHONPATH=str(tmp_path))["recording"]
+    (tmp_path / "torch.py").write_text("raise ModuleNotFoundError(name='torch')")
+    assert "pip install torch" in cli("doctor", cwd=tmp_path, env={"PYTHONPATH": "."}).stdout
+
+
+def test_a_version_1_capture_opens_whole(tmp_path):
+    path = ROOT / "tests/fixtures/version-1.memgauge"
+    found = report(path)
+    expected = json.loads(path.with_suffix(".json").read_text())
+    assert [{key: it[key] for key in expected[0]} for it in found["devices"]] == expected
+    assert kinds(found) == []
+
+    (tmp_path / "cut").write_bytes(path.read_bytes()[:-200])
+    cut = report(tmp_path / "cut")
+    assert kinds(cut) == ["truncated"]
+    assert "ended early" in cut["findings"][0]["message"]
+    assert 0 < cut["devices"][0]["events"] < found["devices"][0]["events"]

@@ -1,0 +1,86 @@
+"""The job is killed, the disk fills, a proof fails: the evidence stays and the job is unharmed."""
+
+import signal
+
+from support import MiB, inspect, kinds, warnings
+
+
+def test_a_job_killed_in_a_spike_leaves_the_spike(job):
+    job.write("""
+        update(), update()
+        if os.fork() == 0:
+            # A worker that outlives the job must not make it look alive.
+            os.close(1), os.close(2), time.sleep(20), os._exit(0)
+        kept = torch.empty(700 << 20, dtype=torch.uint8)
+        os.kill(os.getpid(), signal.SIGKILL)
+    """)
+    assert "killed: The process ended abruptly after step 2" in job.run(code=-signal.SIGKILL).stdout
+    found = job.report()
+    (finding,) = found["findings"]
+    assert found["devices"][0]["peak_requested_bytes"] == finding["bytes"] == 700 * MiB
+    assert (finding["kind"], finding["site"]["line"]) == ("killed", job.line("700 << 20"))
+
+
+def test_with_the_frame_proof_failing_all_but_the_stacks_is_recorded(job):
+    result = job.write("spike(8), update(), spike(9)").run(env={"MEMGAUGE_FAULT": "stacks"})
+    (warning,) = warnings(result)
+    assert "Python stacks are missing" in warning
+    found = job.report()
+    (device,) = found["devices"]
+    assert (device["steps"], device["peak_requested_bytes"] // MiB) == (1, 17)
+    assert {holder["attribution"] for holder in device["holders"]} == {"no_stack"}
+    assert found["notes"][0] in warning
+
+
+def test_with_the_hook_proof_failing_tensors_are_counted_between_steps(job):
+    job.write("kept = spike(8); update(); kept = spike(20); spike(99)")
+    (warning,) = warnings(job.run(env={"MEMGAUGE_FAULT": "hooks,stacks"}))
+    assert "peaks within a step are missing" in warning
+    (device,) = job.report()["devices"]
+    assert (device["steps"], device["peak_requested_bytes"]) == (1, 20 * MiB)
+    assert inspect(job.out)["stats"]["cpu/requested"][0] // MiB == 8
+
+
+def test_where_the_file_cannot_be_mapped_it_is_written_plainly(job):
+    job.write("""
+        import memgauge
+        spike(8)
+        while not memgauge.load("memgauge-out").devices:
+            time.sleep(0.05)
+        os.kill(os.getpid(), signal.SIGKILL)
+    """).run(env={"MEMGAUGE_FAULT": "mmap"}, code=-signal.SIGKILL)
+    found = job.report()
+    assert (found["devices"][0]["peak_requested_bytes"], kinds(found)) == (8 * MiB, ["killed"])
+    assert "could not be mapped" in found["notes"][0]
+
+
+def fill_the_disk(job, limit):
+    return job.write(f"""
+        import resource
+        resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))
+        for size in range(1, 400_000):
+            torch.empty(size % 9973)
+        print("trained")
+    """).run()
+
+
+def test_a_disk_that_fills_is_one_warning_and_what_was_written_stays(job):
+    result = fill_the_disk(job, 2 * MiB + 100_000)
+    (warning,) = warnings(result)
+    assert "File too large" in warning
+    assert result.stdout.startswith("trained\n")
+    found = job.report()
+    assert kinds(found) == ["truncated"]
+    assert "could no longer be written" in found["findings"][0]["message"]
+    assert found["devices"][0]["events"] > 100_000
+
+
+def test_a_disk_that_is_full_from_the_start_leaves_no_file(job):
+    result = fill_the_disk(job, 0)
+    assert (result.stdout, len(warnings(result)), job.captures()) == ("trained\n", 1, [])
+
+
+def test_a_folder_that_vanishes_is_one_warning(job):
+    result = job.write("import shutil; spike(1); shutil.rmtree('memgauge-out'); spike(2)").run()
+    (warning,) = warnings(result)
+    assert "deleted or moved" in warning
