@@ -1,0 +1,105 @@
+//! The shapes that C arguments come in.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub type Status = c_int;
+
+// The runtime and the driver agree on these.
+pub const SUCCESS: Status = 0;
+pub const INVALID_VALUE: Status = 1;
+pub const OUT_OF_MEMORY: Status = 2;
+pub const NO_DEVICE: Status = 100;
+pub const INVALID_DEVICE: Status = 101;
+pub const NOT_READY: Status = 600;
+pub const NOT_SUPPORTED: Status = 801;
+
+/// An out-parameter: null, or room for what the entry point's documentation says.
+///
+/// Only a C caller can make one, and that caller answers for the pointer.
+#[repr(transparent)]
+pub struct Out<T>(*mut T);
+
+impl<T> Out<T> {
+    pub const NOWHERE: Self = Self(std::ptr::null_mut());
+
+    pub fn put(&self, value: T) -> Status {
+        if !self.0.is_null() {
+            // SAFETY: see the type.
+            unsafe { self.0.write_unaligned(value) };
+        }
+        SUCCESS
+    }
+
+    /// For a pointer to an array of at least as many items.
+    pub fn put_all(&self, values: &[T]) -> Status {
+        if !self.0.is_null() {
+            // SAFETY: see the type.
+            unsafe { self.0.cast::<u8>().copy_from(values.as_ptr().cast(), size_of_val(values)) };
+        }
+        SUCCESS
+    }
+}
+
+impl Out<u8> {
+    /// For a buffer of `len` characters.
+    pub fn put_text(&self, text: &str, len: usize) -> Status {
+        let mut bytes = text.as_bytes()[..text.len().min(len.saturating_sub(1))].to_vec();
+        bytes.extend((len > 0).then_some(0));
+        self.put_all(&bytes)
+    }
+}
+
+/// A C string from a C caller.
+#[repr(transparent)]
+pub struct Text(*const c_char);
+
+impl Text {
+    pub fn get(&self) -> &CStr {
+        // SAFETY: only a C caller can make one, and it passes null or a string.
+        if self.0.is_null() { c"" } else { unsafe { CStr::from_ptr(self.0) } }
+    }
+}
+
+/// A struct that is filled in by byte offset, as its layout depends on the version of CUDA.
+pub struct Fields(pub Vec<u8>);
+
+impl Fields {
+    pub fn zeroed(len: usize) -> Self {
+        Self(vec![0; len])
+    }
+
+    pub fn int(&mut self, at: usize, value: u64) -> &mut Self {
+        self.bytes(at, &(value as u32).to_ne_bytes())
+    }
+
+    pub fn size(&mut self, at: usize, value: u64) -> &mut Self {
+        self.bytes(at, &value.to_ne_bytes())
+    }
+
+    pub fn bytes(&mut self, at: usize, bytes: &[u8]) -> &mut Self {
+        self.0.iter_mut().skip(at).zip(bytes).for_each(|(field, &byte)| *field = byte);
+        self
+    }
+}
+
+/// A handle that is unlike any other in use.
+///
+/// It points into zeros. So a function that we do not stand in for, and that the real library
+/// therefore runs, finds an object that is not initialised and fails, where it would have crashed.
+pub fn new_handle() -> usize {
+    const HANDLES: usize = 1 << 24;
+    const ROOM: usize = 1 << 20;
+    static ZEROS: std::sync::LazyLock<usize> =
+        std::sync::LazyLock::new(|| vec![0u64; HANDLES + ROOM].leak().as_mut_ptr() as usize);
+    static COUNT: AtomicUsize = AtomicUsize::new(0);
+    // Streams are made early and kept, so the first handles are never given out again.
+    const KEPT: usize = HANDLES / 2;
+    let count = COUNT.fetch_add(1, Relaxed);
+    *ZEROS + 8 * if count < KEPT { count } else { KEPT + count % KEPT }
+}
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,53 @@
+//! A stand-in for the CUDA runtime, driver and math libraries, to be preloaded into a job.
+//!
+//! Device memory is a range of addresses that nothing backs, kernels do nothing, and what is read
+//! back is zero. Everything above, from the user's script to PyTorch's allocator, is real.
+//!
+//! Every entry point is of one of three kinds: simulated, with each out-parameter filled;
+//! [`no_effect!`], which has none; or [`unsupported!`], which fails by name. An entry point declares
+//! its arguments only up to the last that it uses, which the C calling conventions allow.
+
+#![cfg(target_os = "linux")]
+#![allow(unsafe_code, non_snake_case)]
+
+/// Exports functions that return a status.
+macro_rules! entry_points {
+    ($($(#[$meta:meta])* fn $name:ident($($arg:tt: $type:ty),* $(,)?) $body:block)*) => {$(
+        $(#[$meta])*
+        #[unsafe(no_mangle)]
+        extern "C" fn $name($($arg: $type),*) -> crate::ffi::Status $body
+    )*};
+}
+
+/// Exports functions whose only effect would be on the device.
+macro_rules! no_effect {
+    ($($name:ident)*) => { entry_points! { $(fn $name() { crate::ffi::SUCCESS })* } };
+}
+
+/// Exports functions whose first argument receives a new handle.
+macro_rules! makes_handle {
+    ($($name:ident)*) => {
+        entry_points! { $(fn $name(out: crate::ffi::Out<usize>) { out.put(crate::ffi::new_handle()) })* }
+    };
+}
+
+/// Exports functions that fail with `$status`, and say so by name.
+macro_rules! unsupported {
+    ($status:expr; $($name:ident)*) => {
+        entry_points! { $(fn $name() { crate::errors::unsupported(stringify!($name), $status) })* }
+    };
+}
+
+mod cudnn;
+mod device;
+mod errors;
+mod ffi;
+mod kernels;
+mod libraries;
+mod lookup;
+mod memory;
+mod nvml;
+mod profile;
+mod report;
+mod rnn;
+mod streams;

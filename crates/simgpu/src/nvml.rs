@@ -1,0 +1,63 @@
+//! The little of NVML that PyTorch uses. A device's handle is its index plus one.
+
+use std::ffi::{c_char, c_int, c_uint};
+
+use crate::device::{DRIVER_VERSION, uuid};
+use crate::ffi::{Out, SUCCESS, Status, Text};
+use crate::profile::{PROFILE, physical_devices};
+
+const INVALID_ARGUMENT: Status = 2;
+const NOT_SUPPORTED: Status = 3;
+
+no_effect! { nvmlInit nvmlInit_v2 nvmlInitWithFlags nvmlShutdown }
+
+unsupported! { NOT_SUPPORTED;
+    nvmlDeviceGetNvLinkRemoteDeviceType nvmlDeviceGetNvLinkRemotePciInfo_v2
+    nvmlDeviceGetMemoryInfo nvmlDeviceGetMemoryInfo_v2
+    nvmlDeviceGetUtilizationRates nvmlDeviceGetTemperature nvmlDeviceGetPowerUsage
+    nvmlDeviceGetClockInfo
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlErrorString() -> *const c_char {
+    c"not supported by memgauge dry-run".as_ptr()
+}
+
+entry_points! {
+    fn nvmlDeviceGetCount_v2(out: Out<c_uint>) {
+        out.put(physical_devices() as c_uint)
+    }
+
+    fn nvmlDeviceGetHandleByIndex_v2(index: c_uint, out: Out<usize>) {
+        if (index as usize) < physical_devices() { out.put(index as usize + 1) } else { INVALID_ARGUMENT }
+    }
+
+    fn nvmlDeviceGetHandleByPciBusId_v2(id: Text, out: Out<usize>) {
+        let bus = id.get().to_str().ok().and_then(|id| usize::from_str_radix(id.split(':').nth(1)?, 16).ok());
+        bus.map_or(INVALID_ARGUMENT, |bus| out.put(bus))
+    }
+
+    fn nvmlDeviceGetName(_: usize, out: Out<u8>, len: c_uint) {
+        out.put_text(&PROFILE.name, len as usize)
+    }
+
+    fn nvmlDeviceGetUUID(device: usize, out: Out<u8>, len: c_uint) {
+        let hex = format!("{:032x}", u128::from_be_bytes(uuid(device.saturating_sub(1))));
+        let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|range| &hex[range]);
+        out.put_text(&format!("GPU-{}", groups.join("-")), len as usize)
+    }
+
+    /// All zeros after the version: the device is in no NVLink fabric.
+    fn nvmlDeviceGetGpuFabricInfoV(_: usize, info: &mut [u32; 9]) {
+        info[1..].fill(0);
+        SUCCESS
+    }
+
+    fn nvmlDeviceGetComputeRunningProcesses(_: usize, count: Out<c_uint>) {
+        count.put(0)
+    }
+
+    fn nvmlSystemGetCudaDriverVersion_v2(out: Out<c_int>) {
+        out.put(DRIVER_VERSION)
+    }
+}

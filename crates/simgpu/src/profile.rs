@@ -1,0 +1,66 @@
+//! The GPU to stand in for, which `memgauge dry-run` describes in `MEMGAUGE_SIMGPU`.
+
+use std::sync::LazyLock;
+
+/// The GPUs of the machine, which `CUDA_VISIBLE_DEVICES` chooses among.
+pub const MAX_DEVICES: usize = 16;
+
+#[derive(Default)]
+pub struct Profile {
+    pub name: String,
+    pub capacity: u64,
+    /// Bytes of each device that are taken before PyTorch asks for any.
+    pub overhead: u64,
+    pub major: u64,
+    pub minor: u64,
+    pub processors: u64,
+    pub threads_per_processor: u64,
+    pub blocks_per_processor: u64,
+    pub shared_per_processor: u64,
+    pub l2_cache: u64,
+    devices: u64,
+}
+
+pub static PROFILE: LazyLock<Profile> = LazyLock::new(|| {
+    let text = std::env::var("MEMGAUGE_SIMGPU").unwrap_or_default();
+    let field = |key: &str| text.split(';').find_map(|it| it.strip_prefix(key)?.strip_prefix('='));
+    let number = |key| field(key).and_then(|it| it.parse().ok()).unwrap_or(0);
+    // A launcher inside the job may have set these.
+    let distributed = variable("WORLD_SIZE") > 1;
+    Profile {
+        name: field("name").unwrap_or_default().to_owned(),
+        capacity: number("capacity"),
+        overhead: number("context") + if distributed { number("nccl") } else { 0 },
+        major: number("major"),
+        minor: number("minor"),
+        processors: number("processors"),
+        threads_per_processor: number("threads"),
+        blocks_per_processor: number("blocks"),
+        shared_per_processor: number("shared"),
+        l2_cache: number("l2"),
+        devices: number("devices").max(variable("LOCAL_WORLD_SIZE")),
+    }
+});
+
+fn variable(name: &str) -> u64 {
+    std::env::var(name).ok().and_then(|it| it.parse().ok()).unwrap_or(0)
+}
+
+/// The devices that the job's own `CUDA_VISIBLE_DEVICES` names, if it has set that.
+fn chosen_devices() -> Option<usize> {
+    let list = std::env::var("CUDA_VISIBLE_DEVICES").ok()?;
+    let valid = |entry: &&str| entry.trim().parse().is_ok_and(|index: usize| index < MAX_DEVICES);
+    Some(list.split(',').take_while(valid).count())
+}
+
+/// The count that the runtime gives. Like the real one, it is fixed when first asked for.
+pub fn visible_devices() -> usize {
+    static COUNT: LazyLock<usize> =
+        LazyLock::new(|| chosen_devices().unwrap_or(PROFILE.devices as usize).min(MAX_DEVICES));
+    *COUNT
+}
+
+/// The count that NVML gives, which ignores `CUDA_VISIBLE_DEVICES` and so must cover it.
+pub fn physical_devices() -> usize {
+    chosen_devices().map_or(PROFILE.devices as usize, |_| MAX_DEVICES).min(MAX_DEVICES)
+}
