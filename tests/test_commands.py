@@ -175,3 +175,36 @@ def test_a_version_1_capture_opens_whole(tmp_path):
     assert kinds(cut) == ["truncated"]
     assert "ended early" in cut["findings"][0]["message"]
     assert 0 < cut["devices"][0]["events"] < found["devices"][0]["events"]
+
+
+def test_files_that_ranks_do_not_tell_apart_are_named(tmp_path):
+    for name, activations in [("step9.pickle", 30), ("step10.pickle", 60)]:
+        save(tmp_path / name, training(activations=activations))
+    text = cli("report", tmp_path).stdout
+    assert text.startswith("Tensors peaked at 75.0 MiB on cuda:0 of step10.pickle, in step 1.")
+    assert text.index("  step9.pickle") < text.index("  step10.pickle")
+
+
+def test_a_line_that_holds_most_is_broken_down_by_the_library_lines_inside(tmp_path):
+    snapshot = training()
+    for entry in snapshot["device_traces"][0]:
+        if entry["frames"]:
+            line = entry["frames"][-1]["line"]
+            entry["frames"] = (
+                frames(line, "/v/site-packages/trl/net.py") + frames(3, "train.py")[2:]
+            )
+    text = cli("report", save(tmp_path / "a", snapshot)).stdout
+    assert "45.0 MiB  100%  train.py:3   forward\n  30.0 MiB   67%  └ net.py:20  forward\n" in text
+
+
+def test_an_oom_shows_the_state_at_the_failure_unless_the_job_got_over_it(tmp_path):
+    oom = {"action": "oom", "size": 200 * MiB, "device_free": 0, "frames": frames(40)}
+    fatal, caught = training(), training()
+    fatal["device_traces"][0].append({**oom, "time_us": 99})
+    caught["device_traces"][0].insert(2, {**oom, "time_us": 2})
+    text = cli("report", save(tmp_path / "a", fatal)).stdout
+    assert text.startswith("Out of memory on cuda:0, after step 3.\nmodel.py:40 asked for 200 MiB")
+    assert "10.0 MiB  100%  model.py:5" in text
+    text = cli("report", save(tmp_path / "a", caught)).stdout
+    assert text.startswith("Tensors peaked at 45.0 MiB")
+    assert "1 request failed, and the job went on" in text

@@ -14,7 +14,7 @@ def test_a_job_killed_in_a_spike_leaves_the_spike(job):
         kept = torch.empty(700 << 20, dtype=torch.uint8)
         os.kill(os.getpid(), signal.SIGKILL)
     """)
-    assert "killed: The process ended abruptly after step 2" in job.run(code=-signal.SIGKILL).stdout
+    assert "ended abruptly after step 2" in job.run(code=-signal.SIGKILL).stdout
     found = job.report()
     (finding,) = found["findings"]
     assert found["devices"][0]["peak_requested_bytes"] == finding["bytes"] == 700 * MiB
@@ -84,3 +84,50 @@ def test_a_folder_that_vanishes_is_one_warning(job):
     result = job.write("import shutil; spike(1); shutil.rmtree('memgauge-out'); spike(2)").run()
     (warning,) = warnings(result)
     assert "deleted or moved" in warning
+
+
+def test_a_disk_that_is_slow_to_make_the_file_costs_events_but_not_the_figures(job):
+    job.write("kept = spike(5); spike(40); print(os.path.exists('memgauge-out'))")
+    assert job.run(env={"MEMGAUGE_FAULT": "slow-disk"}).stdout.startswith("False\n")
+    found = job.report()
+    (device,) = found["devices"]
+    assert (device["peak_requested_bytes"], device["events"]) == (45 * MiB, 3)
+    assert device["holders"][0]["site"]["line"] == job.line("kept")
+    assert kinds(found) == ["truncated"]
+
+
+def test_a_job_that_closes_our_descriptors_keeps_its_own_files(job):
+    result = job.write("""
+        spike(1)
+        os.closerange(3, 100)
+        files = [open(f"own{number}", "w") for number in range(20)]
+        for _ in range(100_000):
+            torch.empty(1)
+        time.sleep(1.5)
+        for file in files:
+            file.write("mine"), file.close()
+    """).run()
+    assert {path.read_text() for path in job.folder.glob("own*")} == {"mine"}
+    (warning,) = warnings(result)
+    assert "closed its descriptor" in warning
+
+
+def test_a_job_that_runs_out_of_address_space_can_still_catch_that(job):
+    result = job.write("""
+        import resource
+        spike(1)
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        kept = [None] * 1_000_000
+        resource.setrlimit(resource.RLIMIT_AS, (used + (100 << 20), -1))
+        place = 0
+        for size in (1 << 20, 1 << 14, 1 << 12, 64):
+            try:
+                while True:
+                    kept[place] = torch.empty(size, dtype=torch.uint8)
+                    place += 1
+            except (RuntimeError, MemoryError):
+                pass
+        del kept
+        print("survived")
+    """).run(env={"MALLOC_ARENA_MAX": "1"})
+    assert result.stdout.startswith("survived\n")

@@ -104,6 +104,21 @@ def test_the_job_gets_each_signal_once(job, send):
     assert (json.loads(output), process.returncode) == (numbers, 0)
 
 
+def test_signals_close_together_and_a_job_in_a_group_of_its_own(job):
+    def heard(prelude, sends):
+        process = job.write(COUNT_SIGNALS, prelude).start()
+        assert process.stdout.readline() == "ready\n"
+        for send, number in sends:
+            time.sleep(0.05)
+            send(process.pid, number)
+        time.sleep(1)
+        return sorted(json.loads(process.communicate("")[0].splitlines()[-1]))
+
+    mixed = [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGUSR1)]
+    assert heard("", mixed) == [signal.SIGUSR1, signal.SIGTERM]
+    assert heard("import os; os.setpgrp()\n", [(os.killpg, signal.SIGINT)]) == [signal.SIGINT]
+
+
 def test_ctrl_c_closes_the_capture_and_prints_the_report(job):
     process = job.write("spike(9); print('ready', flush=True); time.sleep(200)").start()
     assert process.stdout.readline() == "ready\n"
@@ -111,6 +126,7 @@ def test_ctrl_c_closes_the_capture_and_prints_the_report(job):
     output, errors = process.communicate()
     assert process.returncode == -signal.SIGINT
     assert "9.00 MiB" in output
+    assert "was interrupted" in output
     assert errors.count("KeyboardInterrupt") == 1
     assert kinds(job.report()) == []
 

@@ -1,9 +1,12 @@
 """`memgauge.Session` in this process."""
 
 import collections
+import concurrent.futures
 import gc
+import signal
 import sys
 import threading
+import time
 
 import memgauge
 import numpy
@@ -241,7 +244,8 @@ def test_everything_is_put_back(tmp_path):
 def test_a_folder_that_cannot_be_written_is_one_warning(tmp_path, capfd):
     (tmp_path / "file").touch()
     with memgauge.Session(tmp_path / "file/out") as session:
-        assert [session.step(), session.step()] == [{}, {}]
+        kept = spike(100)
+        assert session.step()["memory/current_allocated_mem"] >= kept.nbytes / 1.001e9
     (warning,) = capfd.readouterr().err.splitlines()
     assert f"cannot record into {tmp_path}/file/out: Not a directory" in warning
 
@@ -258,3 +262,33 @@ def test_a_folder_that_cannot_be_written_is_one_warning(tmp_path, capfd):
 def test_a_bad_argument_fails_at_once_by_name(arguments, error, name):
     with pytest.raises(error, match=f"^{name}"):
         memgauge.Session(**arguments)
+
+
+def test_an_exception_of_the_jobs_signal_handler_is_never_swallowed(tmp_path):
+    def expire(*_):
+        raise TimeoutError
+
+    optimizer, before = sgd(), signal.signal(signal.SIGALRM, expire)
+    optimizer.step()
+    with memgauge.Session(tmp_path) as session:
+        for round in range(100):
+            with pytest.raises(TimeoutError):  # noqa: PT012
+                signal.setitimer(signal.ITIMER_REAL, 0.0005 + round / 1e5)
+                for _ in range(20_000):
+                    session.step()
+    signal.signal(signal.SIGALRM, before)
+
+
+def test_starting_does_not_disturb_a_thread_that_is_building_a_tuple(tmp_path):
+    done = threading.Event()
+
+    def build():
+        while not done.is_set():
+            tuple(time.sleep(0) for _ in range(50))
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        building = pool.submit(build)
+        for _ in range(3):
+            memgauge.Session(tmp_path).start().close()
+        done.set()
+        assert building.exception() is None

@@ -20,12 +20,14 @@ class Holder:
     """Live memory from one place.
 
     `attribution` is "site", or says why there is none: "before_history", "no_stack" or "unlisted".
+    `inside` has the largest shares of it, by the line in a library that the site called into.
     """
 
     bytes: int
     blocks: int
     attribution: str
     site: Site | None
+    inside: tuple[Holder, ...] = field(repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,10 @@ class Oom:
     device_free_bytes: int | None
     step: int | None
     site: Site | None
+    survived: bool
+    requested_bytes: int
+    reserved_bytes: int
+    holders: tuple[Holder, ...] = field(repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,7 +110,8 @@ class _Answer:
     _text: str = field(compare=False)
 
     def __repr__(self) -> str:
-        return self._text
+        problems = (f"Could not read {file.path}: {file.message}" for file in self.unreadable)
+        return "\n".join([self._text, *problems])
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 from types import TracebackType
 
 from memgauge import _native
 
 
 class harmless:
-    """Turns an exception in the block into one warning. Exits and interrupts pass."""
+    """Turns an exception in the block into one warning, or with no `doing` into nothing.
 
-    def __init__(self, doing: str) -> None:
+    Exits, interrupts and whatever the job's own signal handlers raise are the job's, and pass.
+    """
+
+    def __init__(self, doing: str | None) -> None:
         self._doing = doing
 
     def __enter__(self) -> None:
@@ -24,6 +28,21 @@ class harmless:
     ) -> bool:
         # A panic in Rust arrives as a BaseException of a class that cannot be imported.
         ours = isinstance(error, Exception) or type(error).__name__ == "PanicException"
-        if ours:
+        if not ours or _passes_through_a_signal_handler(traceback):
+            return False
+        if self._doing:
             _native.warn_once(f"cannot {self._doing}: {error}; the job goes on")
-        return ours
+        return True
+
+
+def _passes_through_a_signal_handler(traceback: TracebackType | None) -> bool:
+    """Python calls a handler with the frame that it interrupts, which becomes its caller."""
+    while traceback is not None:
+        frame = traceback.tb_frame
+        given = inspect.getargvalues(frame)
+        rest = given.locals.get(given.varargs or "")
+        arguments = [*map(given.locals.get, given.args), *(rest if type(rest) is tuple else ())]
+        if frame.f_back is not None and any(each is frame.f_back for each in arguments):
+            return True
+        traceback = traceback.tb_next
+    return False

@@ -1,10 +1,11 @@
 from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Literal, TypeAlias, final
+from typing import Literal, TypeAlias, TypeVar, final
 
 _Path: TypeAlias = str | PathLike[str]
-_Outcome: TypeAlias = Literal["finished", "raised", "step_limit"]
+_Outcome: TypeAlias = Literal["finished", "raised", "interrupted", "step_limit"]
+_T = TypeVar("_T")
 
 VERSION: str
 DEFAULT_SIZE_CAP: str
@@ -54,3 +55,5 @@ def set_rank(rank: int, world_size: int) -> None: ...
 def count_cpu_tensors(live: Sequence[tuple[int, int]]) -> None: ...
 def parse_size_cap(text: str) -> int: ...
 def warn_once(message: str) -> None: ...
+def shut_down() -> None: ...
+def instances_of(class_: type[_T], /) -> list[_T]: ...

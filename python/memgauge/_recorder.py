@@ -39,10 +39,10 @@ class Recording:
     def step(self) -> dict[str, float]:
         return recorder.step(manual=True).get(self, {})
 
-    def release(self, outcome: _native._Outcome) -> None:
+    def release(self, error: BaseException | None) -> None:
         self.users -= 1
         if self.users <= 0:
-            recorder.close(self, outcome)
+            recorder.close(self, _outcome(error))
 
 
 class Recorder(_milestones.Listener):
@@ -133,16 +133,25 @@ class Recorder(_milestones.Listener):
 
     def _close_all(self) -> None:
         # Python leaves an uncaught exception here before it runs `atexit`.
-        raised = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-        for recording in list(self._recordings.values()):
-            with harmless("close the capture"):
-                self.close(recording, "raised" if raised else "finished")
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        try:
+            for recording in list(self._recordings.values()):
+                with harmless("close the capture"):
+                    self.close(recording, _outcome(error))
+        finally:
+            _native.shut_down()
 
     def _forget_all(self) -> None:
         """In a forked child. The native side has let go of the parent's files already."""
         self._recordings = {}
         self._lock = threading.RLock()
         self._unhook()
+
+
+def _outcome(error: BaseException | None) -> _native._Outcome:
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted"
+    return "finished" if error is None or isinstance(error, SystemExit) else "raised"
 
 
 def _own_launch() -> str:

@@ -47,10 +47,10 @@ class Session:
         self._open = False
         self._recording: Recording | None = None
 
-    def start(self) -> None:
+    def start(self) -> Session:
         """Starts recording, for code that cannot use `with`. Does nothing if already started."""
         if self._open:
-            return
+            return self
         self._open = True
         with harmless(f"record into {self._out}"):
             # First, since under `memgauge run` importing torch imports the module below.
@@ -58,6 +58,7 @@ class Session:
             from memgauge._recorder import recorder
 
             self._recording = recorder.open(self._out, self._size_cap)
+        return self
 
     def step(self) -> dict[str, float]:
         """Ends a step, and gives its `memory/*` metrics, in decimal gigabytes.
@@ -73,11 +74,10 @@ class Session:
 
     def close(self) -> None:
         """Stops recording and finishes the capture. The end of the process does so too."""
-        self._close(raised=False)
+        self.__exit__(None, None, None)
 
     def __enter__(self) -> Session:
-        self.start()
-        return self
+        return self.start()
 
     def __exit__(
         self,
@@ -85,10 +85,7 @@ class Session:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._close(raised=error is not None and not isinstance(error, SystemExit))
-
-    def _close(self, raised: bool) -> None:
         recording, self._recording, self._open = self._recording, None, False
         if recording is not None:
             with harmless("close the capture"):
-                recording.release("raised" if raised else "finished")
+                recording.release(error)

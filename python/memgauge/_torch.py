@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -15,6 +14,7 @@ from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from memgauge import _native
+from memgauge._guard import harmless
 
 Undo = Callable[[], None]
 
@@ -58,11 +58,10 @@ def live_cpu_blocks() -> Iterator[list[tuple[int, int]]]:
 
 def _reachable_cpu_storages() -> dict[int, Any]:
     storages = {}
-    # Not `isinstance`, which would wake lazy proxies by asking for their `__class__`.
-    tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+    tensors = _native.instances_of(torch.Tensor)
     for tensor in tensors:
         # Sparse, fake and functional tensors have no plain storage, and each says so its own way.
-        with contextlib.suppress(Exception):
+        with harmless(None):
             # A gradient has no Python object until it is asked for.
             if tensor.is_leaf and tensor.grad is not None:
                 tensors.append(tensor.grad)

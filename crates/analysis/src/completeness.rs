@@ -78,6 +78,13 @@ impl Gaps {
             Ending::Closed(Outcome::Raised) => {
                 gaps.notes.push(format!("The job raised an exception {place}."));
             }
+            Ending::Closed(Outcome::Interrupted) => {
+                gaps.notes.push(format!("The job was interrupted {place}."));
+            }
+            Ending::Closed(Outcome::GaveUp) => gaps.truncated(None, format!(
+                "The capture ended early, {place}: the recorder had to stop, and its warning says why. \
+                 The job went on unrecorded."
+            )),
             Ending::Closed(Outcome::StepLimit) => {
                 gaps.notes.push(format!("--steps ended the job {place}."));
             }
@@ -120,8 +127,9 @@ impl Gaps {
 fn killed(info: &CaptureInfo, place: &str, at_end: Option<(u64, Option<Holder>)>) -> Finding {
     let (bytes, holder) = at_end.map_or((None, None), |(bytes, holder)| (Some(bytes), holder));
     let mut message = format!(
-        "The process ended abruptly {place}: it was killed, as by the kernel's OOM killer or a \
-         scheduler, or it crashed or called os._exit."
+        "Process {} ended abruptly {place}: it was killed, as by the kernel's OOM killer, a \
+         scheduler or its parent, or it crashed or called os._exit.",
+        info.metadata.pid,
     );
     if let Some(bytes) = bytes {
         message += &format!(" Its tensors held {} then.", size::format(bytes));

@@ -62,6 +62,11 @@ pub struct DeviceReport {
 }
 
 impl DeviceReport {
+    /// The failed request that the job did not get over, if there is one.
+    pub fn fatal_oom(&self) -> Option<&Oom> {
+        self.last_oom.as_ref().filter(|oom| !oom.survived)
+    }
+
     /// As PyTorch writes it.
     pub fn device_name(&self) -> String {
         match self.device_type {
@@ -82,6 +87,14 @@ pub struct Oom {
     pub step: Option<u64>,
     /// The code that asked.
     pub site: Option<Site>,
+    /// Whether the job went on to finish a step.
+    pub survived: bool,
+    /// Requested bytes at the failure.
+    pub requested_bytes: u64,
+    /// Reserved bytes at the failure.
+    pub reserved_bytes: u64,
+    /// The largest holders at the failure.
+    pub holders: Vec<Holder>,
 }
 
 /// The kinds of [`Finding`].

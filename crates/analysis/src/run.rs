@@ -13,13 +13,16 @@ pub struct Run {
     summaries: Vec<Summary>,
     /// The files that could not be read.
     pub unreadable: Vec<Unreadable>,
-    /// How many captures of earlier runs were left out.
-    pub earlier: usize,
+    /// The captures of earlier runs that were left out, oldest first.
+    pub earlier: Vec<String>,
+    /// Whether some rank is only a file's place among the others.
+    guessed_ranks: bool,
 }
 
 impl Run {
     /// Adds the summary of the file at `path`.
-    pub fn add(&mut self, path: String, rank: u32, mut summary: Summary) {
+    pub fn add(&mut self, path: String, rank: u32, rank_is_known: bool, mut summary: Summary) {
+        self.guessed_ranks |= !rank_is_known;
         (summary.file.path, summary.file.rank) = (path, rank);
         summary.devices.iter_mut().for_each(|device| device.rank = rank);
         summary.gaps.findings.iter_mut().for_each(|finding| finding.rank = rank);
@@ -44,11 +47,19 @@ impl Run {
         self.summaries.iter().flat_map(|summary| &summary.devices)
     }
 
+    /// For each of [`Self::devices`], its file, where ranks would not tell the files apart.
+    pub fn telling_paths(&self) -> Option<Vec<&str>> {
+        let repeated = self.summaries.windows(2).any(|pair| pair[0].file.rank == pair[1].file.rank);
+        let paths = self.summaries.iter().flat_map(|it| it.devices.iter().map(|_| &*it.file.path));
+        (self.summaries.len() > 1 && (self.guessed_ranks || repeated)).then(|| paths.collect())
+    }
+
     /// The place in [`Self::devices`] of the one to look at first: one that ran out of memory, then
     /// an accelerator, then the highest peak.
     pub fn worst(&self) -> Option<usize> {
-        let urgency =
-            |it: &DeviceReport| (it.ooms > 0, it.device_type != "cpu", it.peak_requested_bytes);
+        let urgency = |it: &DeviceReport| {
+            (it.fatal_oom().is_some(), it.device_type != "cpu", it.peak_requested_bytes)
+        };
         let ranked =
             self.devices().enumerate().min_by_key(|(_, it)| std::cmp::Reverse(urgency(it)));
         ranked.map(|(place, _)| place)
@@ -59,6 +70,7 @@ impl Run {
         let abridged = |device: &DeviceReport| {
             let mut device = device.clone();
             device.holders.truncate(REPORTED_HOLDERS);
+            device.last_oom.iter_mut().for_each(|oom| oom.holders.truncate(REPORTED_HOLDERS));
             device
         };
         let mut findings: Vec<_> =
@@ -83,7 +95,7 @@ impl Run {
             device_index: device.device_index,
             peak_requested_bytes: device.peak_requested_bytes,
             peak_step: device.peak_step,
-            holders: holders::group(device.holders.iter().cloned(), by),
+            holders: holders::group(device.holders.clone(), by),
         });
         Peak { schema: SCHEMA, by, devices: devices.collect(), unreadable: self.unreadable.clone() }
     }
@@ -104,11 +116,11 @@ impl Run {
             [rank] => format!("Rank {rank}: {note}"),
             _ => format!("Rank {} and {} more: {note}", ranks[0], ranks.len() - 1),
         });
-        let earlier = (self.earlier > 0).then(|| match self.earlier {
-            1 => "The folder also holds a capture of an earlier run. Name it to see it.".to_owned(),
-            count => format!(
-                "The folder also holds {count} captures of earlier runs. Name them to see them."
-            ),
+        let earlier = self.earlier.last().map(|latest| match self.earlier.len() {
+            1 => format!("A capture of an earlier run was left out: {latest}"),
+            count => {
+                format!("{count} captures of earlier runs were left out. The latest is {latest}")
+            }
         });
         shown.chain(earlier).collect()
     }

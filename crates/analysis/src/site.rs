@@ -32,7 +32,7 @@ enum Owner {
 pub struct Sites<'a> {
     trace: &'a Trace,
     owners: HashMap<FrameId, Owner>,
-    frames: HashMap<StackId, Option<FrameId>>,
+    frames: HashMap<StackId, [Option<FrameId>; 2]>,
     sources: Sources<'a>,
 }
 
@@ -42,18 +42,20 @@ impl<'a> Sites<'a> {
         Self { trace, owners: HashMap::default(), frames: HashMap::default(), sources }
     }
 
-    /// The innermost frame in the user's own code; failing that, outside torch; failing that, in
-    /// Python at all.
-    pub fn frame(&mut self, stack: StackId) -> Option<FrameId> {
+    /// The site, and the frame inside it that says most.
+    ///
+    /// The site is the innermost frame in the user's own code; failing that, outside torch; failing
+    /// that, in Python at all. The other is chosen in the same way among the frames that it called.
+    pub fn frames(&mut self, stack: StackId) -> [Option<FrameId>; 2] {
         let Self { trace, owners, frames, .. } = self;
         let roots = trace.capture().map_or(&[][..], |it| &it.metadata.library_roots);
         *frames.entry(stack).or_insert_with(|| {
-            let mut best = (Owner::Nobody, None);
+            let mut best = (Owner::Nobody, [None; 2]);
             for id in trace.stacks.walk(stack) {
                 let owner =
                     *owners.entry(id).or_insert_with(|| owner(trace.stacks.frame(id), roots));
                 if owner > best.0 {
-                    best = (owner, Some(id));
+                    best = (owner, [Some(id), best.1[0]]);
                 }
             }
             best.1
@@ -71,7 +73,7 @@ impl<'a> Sites<'a> {
     }
 
     pub fn site(&mut self, stack: StackId) -> Option<Site> {
-        self.frame(stack).map(|frame| self.describe(frame))
+        self.frames(stack)[0].map(|frame| self.describe(frame))
     }
 }
 

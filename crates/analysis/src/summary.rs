@@ -84,11 +84,18 @@ fn device(
         final_requested_bytes: scan.end.1.requested,
         final_reserved_bytes: scan.end.1.reserved,
         ooms: scan.ooms,
-        last_oom: scan.last_oom.map(|(moment, event)| Oom {
-            bytes: event.size,
-            device_free_bytes: history.device.caches().then_some(event.address),
-            step: moment.step(history, &trace.steps),
-            site: sites.site(event.stack),
+        last_oom: scan.last_oom.map(|(moment, event)| {
+            let (state, step) = (moment.state(history), moment.step(history, &trace.steps));
+            Oom {
+                bytes: event.size,
+                device_free_bytes: history.device.caches().then_some(event.address),
+                step,
+                site: sites.site(event.stack),
+                survived: step.is_some_and(|step| step <= trace.steps.count()),
+                requested_bytes: state.usage.requested,
+                reserved_bytes: state.usage.reserved,
+                holders: holders::of(&state, sites),
+            }
         }),
         timeline: scan.timeline.clone(),
         holders: holders::of(&highest.state(history), sites),

@@ -73,11 +73,15 @@ struct RunArguments {
     #[arg(long, value_name = "DIR", default_value = "memgauge-out")]
     out: PathBuf,
     /// End the job after this many steps
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = positive)]
     steps: Option<NonZeroU64>,
     /// The most disk space that each capture may take
     #[arg(long, value_name = "SIZE", default_value = size::DEFAULT_CAP, value_parser = size::parse_cap)]
     max_size: u64,
+}
+
+fn positive(text: &str) -> Result<NonZeroU64, &'static str> {
+    text.trim().parse().map_err(|_| "it must be a whole number, 1 or more")
 }
 
 fn grouping() -> impl TypedValueParser<Value = Grouping> {

@@ -14,9 +14,9 @@ pub fn summarise(selection: Selection, progress: &(dyn Fn(u64) + Sync)) -> Run {
     let loaded = selection.load(progress, |trace| Summary::of(&trace));
     let mut run = Run::default();
     for file in loaded.files {
-        run.add(file.path.display().to_string(), file.rank, file.value);
+        run.add(file.path.display().to_string(), file.rank, file.rank_is_known, file.value);
     }
-    run.earlier = loaded.earlier.len();
+    run.earlier = loaded.earlier.iter().map(|path| path.display().to_string()).collect();
     run.unreadable = (loaded.unreadable.into_iter())
         .map(|it| Unreadable {
             path: it.path.display().to_string(),

@@ -43,15 +43,24 @@ fn files(folder: &Path, descend: bool) -> io::Result<Vec<PathBuf>> {
         if name.starts_with('.') {
             continue;
         }
-        if path.is_file() {
+        // A link that leads nowhere is listed, so that it is reported.
+        if path.is_file() || !path.exists() {
             paths.push(path);
         } else if descend && path.is_dir() && rank::in_name(&name).is_some() {
             paths.extend(files(&path, false)?);
         }
     }
-    // Shorter first, so that `9` comes before `10`.
-    paths.sort_by(|a, b| (a.as_os_str().len(), a).cmp(&(b.as_os_str().len(), b)));
+    paths.sort_by_cached_key(|path| natural_order(&path.to_string_lossy()));
     Ok(paths)
+}
+
+/// Pads each number, so that `9` comes before `10`.
+fn natural_order(name: &str) -> Vec<u8> {
+    let runs = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+    let padding =
+        |run: &[u8]| if run[0].is_ascii_digit() { 20usize.saturating_sub(run.len()) } else { 0 };
+    runs.flat_map(|run| std::iter::repeat_n(b'0', padding(run)).chain(run.iter().copied()))
+        .collect()
 }
 
 fn name(path: &Path) -> String {

@@ -23,7 +23,9 @@ pub enum Problem {
     #[error(transparent)]
     Capture(#[from] capture::Error),
     /// It is a folder with nothing of ours.
-    #[error("the folder holds no snapshot or capture")]
+    #[error(
+        "the folder holds no snapshot or capture (subfolders are read only if named for a rank)"
+    )]
     EmptyFolder,
     /// It is compressed more times over than any real file.
     #[error("it is compressed several times over; unpack it first")]
@@ -55,6 +57,8 @@ pub struct Loaded<T> {
     pub path: PathBuf,
     /// The rank that it states or that its name implies; otherwise its place among the files.
     pub rank: u32,
+    /// False if `rank` is only a place.
+    pub rank_is_known: bool,
     /// The result.
     pub value: T,
 }
@@ -156,9 +160,12 @@ impl Selection {
         let mut place = 0;
         for (Candidate { path, found }, result) in self.files.into_iter().zip(results) {
             match result {
-                Ok((rank, value)) => {
-                    run.files.push(Loaded { path, rank: rank.unwrap_or(place), value })
-                }
+                Ok((rank, value)) => run.files.push(Loaded {
+                    path,
+                    rank: rank.unwrap_or(place),
+                    rank_is_known: rank.is_some(),
+                    value,
+                }),
                 Err(problem) if found && any_read && folder::is_bystander(&path, &problem) => {
                     continue;
                 }

@@ -8,6 +8,9 @@ mod recording;
 
 use pyo3::prelude::*;
 
+#[global_allocator]
+static ALLOCATOR: memgauge_recorder::Allocator = memgauge_recorder::Allocator;
+
 #[pymodule]
 mod _native {
     #[pymodule_export]
@@ -17,10 +20,10 @@ mod _native {
     #[pymodule_export]
     use super::inspect::inspect;
     #[pymodule_export]
-    use super::proofs::{prove_cpu_hooks, prove_stacks, same_allocator};
+    use super::proofs::{instances_of, prove_cpu_hooks, prove_stacks, same_allocator};
     #[pymodule_export]
     use super::recording::{
-        Recording, count_cpu_tensors, on_gc, parse_size_cap, set_rank, step, warn_once,
+        Recording, count_cpu_tensors, on_gc, parse_size_cap, set_rank, shut_down, step, warn_once,
     };
 
     #[pymodule_export]

@@ -55,6 +55,7 @@ impl Recording {
         let outcome = match outcome {
             "finished" => Outcome::Finished,
             "raised" => Outcome::Raised,
+            "interrupted" => Outcome::Interrupted,
             "step_limit" => Outcome::StepLimit,
             _ => return Err(PyValueError::new_err(format!("no such outcome: {outcome}"))),
         };
@@ -111,4 +112,9 @@ pub fn parse_size_cap(text: &str) -> PyResult<u64> {
 #[pyfunction]
 pub fn warn_once(message: &Bound<'_, pyo3::types::PyString>) {
     recorder::warn_once(&message.to_string_lossy());
+}
+
+#[pyfunction]
+pub fn shut_down() {
+    recorder::shut_down();
 }

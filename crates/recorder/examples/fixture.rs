@@ -24,7 +24,7 @@ fn main() -> std::io::Result<()> {
         ..Metadata::default()
     };
     let rank = Some(Rank { rank: 1, world_size: Some(2) });
-    let mut writer = Writer::create(Settings { folder, rank, metadata })?;
+    let mut writer = Writer::new(Settings { folder, rank, metadata })?;
 
     let lane = writer.lanes().intern(Lane { stream: 7, pool: (0, 1) });
     let mut time_us = START_US;

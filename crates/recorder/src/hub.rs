@@ -9,8 +9,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use memgauge_trace::{Action, GcPause, Outcome, Rank};
 
 use crate::native::{self, CpuHooks, Interpreter};
-use crate::recording::{Options, Recording, StepResult};
-use crate::{Doubt, KnownFrame, now_us, warn_once};
+use crate::recording::{Options, Recording, StepResult, bare_event};
+use crate::{Doubt, KnownFrame, now_us, reserve, warn_once};
 
 static HUB: Mutex<Hub> = Mutex::new(Hub {
     recordings: Vec::new(),
@@ -19,7 +19,7 @@ static HUB: Mutex<Hub> = Mutex::new(Hub {
     cpu_hooks: None,
     overheard: None,
     gc_start_us: None,
-    broken: false,
+    ended: false,
 });
 
 /// Spares the hooks the lock while nothing is being recorded.
@@ -39,8 +39,8 @@ pub struct Hub {
     /// What the hooks hear during their proof.
     overheard: Option<Vec<(Action, u64, u64)>>,
     gc_start_us: Option<u64>,
-    /// Whether we have panicked.
-    broken: bool,
+    /// Whether recording has ended for good.
+    ended: bool,
 }
 
 pub fn lock() -> MutexGuard<'static, Hub> {
@@ -60,9 +60,11 @@ pub fn while_listening<T>(work: impl FnOnce(&mut Hub) -> T) -> Option<T> {
     let mut hub = lock();
     let result = catch_unwind(AssertUnwindSafe(|| work(&mut hub))).ok();
     if result.is_none() {
-        hub.broken = true;
-        stop_listening();
-        warn_once("recording stopped because of a fault in memgauge; the job goes on");
+        hub.give_up("recording stopped because of a fault in memgauge; the job goes on");
+    } else if reserve::is_in_use() {
+        hub.give_up(
+            "recording stopped because the process is out of address space; the job goes on",
+        );
     }
     result
 }
@@ -74,26 +76,33 @@ impl Hub {
         if let Some(overheard) = &mut self.overheard {
             return overheard.push((action, address, size));
         }
-        let time_us = now_us();
+        let event = bare_event(action, address, size, now_us());
         for (_, recording) in &mut self.recordings {
-            recording.cpu_event(self.interpreter.as_ref(), action, address, size, time_us);
+            recording.cpu_event(self.interpreter.as_ref(), event);
         }
     }
 
     /// The code object at `address` is being freed, and another may take its place.
     pub fn code_died(&mut self, address: usize) {
-        self.recordings.iter_mut().for_each(|(_, recording)| recording.forget_code(address));
+        self.recordings.iter_mut().for_each(|(_, recording)| recording.walker.forget(address));
     }
 
     /// Lets go of the recordings without writing to them, as a forked child must.
     pub fn abandon(&mut self) {
-        self.recordings.drain(..).for_each(|(_, recording)| recording.abandon());
+        self.recordings.drain(..).for_each(|(_, recording)| recording.writer.abandon());
         self.overheard = None;
+    }
+
+    #[cold]
+    fn give_up(&mut self, warning: &str) {
+        self.ended = true;
+        stop_listening();
+        warn_once(warning);
     }
 
     /// Has the hooks in place exactly while something wants them.
     fn settle(&mut self) {
-        let wanted = !self.broken && (!self.recordings.is_empty() || self.overheard.is_some());
+        let wanted = !self.ended && (!self.recordings.is_empty() || self.overheard.is_some());
         LISTENING.store(wanted, Relaxed);
         if let Some(interpreter) = &self.interpreter {
             interpreter.watch_code(wanted);
@@ -160,11 +169,19 @@ pub fn start(options: Options, live: &[(u64, u64)]) -> io::Result<RecordingId> {
 /// Closes a recording, and gives its file if it made one.
 pub fn stop(id: RecordingId, outcome: Outcome) -> Option<PathBuf> {
     let mut hub = lock();
+    let outcome = if hub.ended { Outcome::GaveUp } else { outcome };
     let place = hub.recordings.iter().position(|it| it.0 == id)?;
     let (_, recording) = hub.recordings.remove(place);
     hub.settle();
     drop(hub);
     catch_unwind(AssertUnwindSafe(|| recording.close(outcome))).ok()?
+}
+
+/// Stops listening for good. Once the interpreter is being torn down, no hook may walk its frames.
+pub fn shut_down() {
+    let mut hub = lock();
+    hub.ended = true;
+    hub.settle();
 }
 
 /// Ends a step in every recording. Once one is `manual`, those that are not are ignored.
@@ -187,7 +204,7 @@ pub fn count_cpu_tensors(live: &[(u64, u64)]) {
 
 /// Notes the process's rank.
 pub fn set_rank(rank: Rank) {
-    while_listening(|hub| hub.recordings.iter_mut().for_each(|(_, it)| it.set_rank(rank)));
+    while_listening(|hub| hub.recordings.iter_mut().for_each(|(_, it)| it.writer.set_rank(rank)));
 }
 
 /// Python's collector is starting.
@@ -200,6 +217,6 @@ pub fn gc_finished(generation: u8, collected: u64) {
     while_listening(|hub| {
         let Some(start_us) = hub.gc_start_us.take() else { return };
         let pause = GcPause { start_us, duration_us: now_us() - start_us, generation, collected };
-        hub.recordings.iter_mut().for_each(|(_, recording)| recording.gc_pause(pause));
+        hub.recordings.iter_mut().for_each(|(_, recording)| recording.writer.gc_pause(pause));
     });
 }

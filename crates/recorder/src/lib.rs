@@ -14,16 +14,18 @@ mod hub;
 #[cfg_attr(not(target_os = "linux"), path = "native/elsewhere.rs")]
 mod native;
 mod recording;
+mod reserve;
 mod warn;
 pub mod writer;
 
 pub use clock::now_us;
 pub use hub::{
     RecordingId, count_cpu_tensors, gc_finished, gc_started, prove_cpu_hooks, prove_stacks,
-    set_rank, start, step, stop,
+    set_rank, shut_down, start, step, stop,
 };
 pub use native::same_allocator;
 pub use recording::{Options, StepResult};
+pub use reserve::Allocator;
 pub use warn::warn_once;
 
 /// Why a private interface of Python or PyTorch cannot be trusted here.

@@ -4,10 +4,10 @@ use std::io;
 use std::path::PathBuf;
 
 use foldhash::HashMap;
-use memgauge_trace::{Action, Block, Device, Event, GcPause, Outcome, Rank, StackId, State, Usage};
+use memgauge_trace::capture::StepRecord;
+use memgauge_trace::{Action, Block, Device, Event, Outcome, StackId, State, Usage};
 
 use crate::native::{Interpreter, Walker};
-use crate::warn_once;
 use crate::writer::{Settings, Writer};
 
 /// How to record.
@@ -32,72 +32,48 @@ pub struct StepResult {
 }
 
 pub struct Recording {
-    /// Set until the file is made.
-    pending: Option<Settings>,
-    writer: Option<Writer>,
-    walker: Walker,
-    /// Steps are counted even if the file could not be made, as the job may be meant to stop at one.
+    pub writer: Writer,
+    pub walker: Walker,
     steps: u64,
     manual_steps: bool,
 }
 
 impl Recording {
     pub fn new(options: Options, live: &[(u64, u64)]) -> io::Result<Self> {
-        let (pending, writer) = if options.lazy && live.is_empty() {
-            (Some(options.settings), None)
-        } else {
-            let mut writer = create(options.settings)?;
-            if !live.is_empty() {
-                writer.add_device(Device::CPU, false, inherited(live));
-            }
-            (None, Some(writer))
-        };
-        Ok(Self { pending, writer, walker: Walker::default(), steps: 0, manual_steps: false })
+        let mut writer = Writer::new(options.settings)?;
+        if !options.lazy || !live.is_empty() {
+            writer.open();
+        }
+        if !live.is_empty() {
+            writer.add_device(Device::CPU, false, inherited(live));
+        }
+        Ok(Self { writer, walker: Walker::default(), steps: 0, manual_steps: false })
     }
 
     #[inline]
-    fn open(&mut self) {
-        if let Some(settings) = self.pending.take() {
-            let folder = settings.folder.clone();
-            match create(settings) {
-                Ok(writer) => self.writer = Some(writer),
-                Err(error) => warn_once(&format!(
-                    "cannot write a capture in {}: {error}; this process is not recorded",
-                    folder.display()
-                )),
-            }
-        }
-    }
-
-    #[inline]
-    pub fn cpu_event(
-        &mut self,
-        interpreter: Option<&Interpreter>,
-        action: Action,
-        address: u64,
-        size: u64,
-        time_us: u64,
-    ) {
-        if action != Action::FreeCompleted {
-            self.open();
-        }
-        let Some(writer) = &mut self.writer else { return };
+    pub fn cpu_event(&mut self, interpreter: Option<&Interpreter>, event: Event) {
+        let writer = &mut self.writer;
         // A free comes with no size. An allocation at a live address means that its free went by a
         // way that we do not hear, such as a library loaded after the hooks were set.
-        if let Some(block) = writer.state(Device::CPU).and_then(|it| it.blocks.get(&address)) {
-            writer.event(Device::CPU, event(Action::FreeCompleted, address, block.size, time_us));
+        if let Some(block) = writer.state(Device::CPU).and_then(|it| it.blocks.get(&event.address))
+        {
+            writer.event(
+                Device::CPU,
+                Event { action: Action::FreeCompleted, size: block.size, ..event },
+            );
         }
-        if action != Action::FreeCompleted {
+        if event.action != Action::FreeCompleted {
             let stack = interpreter.map(|it| self.walker.stack(it, writer)).unwrap_or_default();
-            writer.event(Device::CPU, Event { stack, ..event(action, address, size, time_us) });
+            writer.event(Device::CPU, Event { stack, ..event });
         }
     }
 
     pub fn count_cpu_tensors(&mut self, live: &[(u64, u64)], time_us: u64) {
         let mut new: HashMap<u64, u64> = live.iter().copied().collect();
-        let known = self.writer.as_ref().and_then(|writer| writer.state(Device::CPU));
         let mut gone = Vec::new();
-        for (&address, block) in known.iter().flat_map(|state| &state.blocks) {
+        for (&address, block) in
+            self.writer.state(Device::CPU).iter().flat_map(|state| &state.blocks)
+        {
             if new.get(&address) == Some(&block.size) {
                 new.remove(&address);
             } else {
@@ -105,10 +81,10 @@ impl Recording {
             }
         }
         for address in gone {
-            self.cpu_event(None, Action::FreeCompleted, address, 0, time_us);
+            self.cpu_event(None, bare_event(Action::FreeCompleted, address, 0, time_us));
         }
         for (address, size) in new {
-            self.cpu_event(None, Action::Alloc, address, size, time_us);
+            self.cpu_event(None, bare_event(Action::Alloc, address, size, time_us));
         }
     }
 
@@ -119,59 +95,22 @@ impl Recording {
         }
         self.steps = if manual == self.manual_steps { self.steps + 1 } else { 1 };
         self.manual_steps = manual;
-        let number = self.steps;
-        self.open();
-        let cpu = self.writer.as_mut().and_then(|writer| {
-            writer.step(memgauge_trace::capture::StepRecord { number, time_us, manual });
-            Some((writer.state(Device::CPU)?.usage, writer.totals(Device::CPU)?.peak))
-        });
-        let (cpu_usage, cpu_peak) = cpu.unwrap_or_default();
-        Some(StepResult { number, cpu_usage, cpu_peak })
-    }
-
-    pub fn gc_pause(&mut self, pause: GcPause) {
-        if let Some(writer) = &mut self.writer {
-            writer.gc_pause(pause);
-        }
-    }
-
-    pub fn set_rank(&mut self, rank: Rank) {
-        if let Some(settings) = &mut self.pending {
-            settings.rank = Some(rank);
-        }
-        if let Some(writer) = &self.writer {
-            writer.set_rank(rank);
-        }
-    }
-
-    pub fn forget_code(&mut self, address: usize) {
-        self.walker.forget(address);
+        self.writer.step(StepRecord { number: self.steps, time_us, manual });
+        Some(StepResult {
+            number: self.steps,
+            cpu_usage: self.writer.state(Device::CPU).map(|it| it.usage).unwrap_or_default(),
+            cpu_peak: self.writer.totals(Device::CPU).unwrap_or_default().peak,
+        })
     }
 
     pub fn close(self, outcome: Outcome) -> Option<PathBuf> {
-        self.writer.map(|writer| writer.close(outcome))
-    }
-
-    pub fn abandon(self) {
-        if let Some(writer) = self.writer {
-            writer.abandon();
-        }
+        self.writer.close(outcome)
     }
 }
 
-/// Only a process that makes a file warns of what will be missing from it.
-#[cold]
-fn create(settings: Settings) -> io::Result<Writer> {
-    let missing = settings.metadata.missing.join(" ");
-    let writer = Writer::create(settings)?;
-    if !missing.is_empty() {
-        warn_once(&missing);
-    }
-    Ok(writer)
-}
-
+/// An event with no stack, in the default lane.
 #[inline]
-fn event(action: Action, address: u64, size: u64, time_us: u64) -> Event {
+pub fn bare_event(action: Action, address: u64, size: u64, time_us: u64) -> Event {
     Event { action, address, size, stack: StackId::EMPTY, lane: Default::default(), time_us }
 }
 
@@ -179,7 +118,7 @@ fn inherited(live: &[(u64, u64)]) -> State {
     let mut state = State::default();
     let distinct: HashMap<u64, u64> = live.iter().copied().collect();
     for (address, size) in distinct {
-        state.apply(Device::CPU, event(Action::Alloc, address, size, 0));
+        state.apply(Device::CPU, bare_event(Action::Alloc, address, size, 0));
     }
     state.blocks.values_mut().for_each(|block| *block = Block { inherited: true, ..*block });
     state

@@ -1,4 +1,3 @@
-use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// Hashes of the messages given so far. No lock: a fork could catch one held.
@@ -16,7 +15,24 @@ pub fn warn_once(message: &str) {
             Err(given) => (given == hash).then_some(false),
         });
     if place == Some(true) {
-        // One write, so that the lines of different ranks do not mix.
-        _ = std::io::stderr().write_all(format!("memgauge: warning: {message}\n").as_bytes());
+        print(format!("memgauge: warning: {message}\n").as_bytes());
     }
+}
+
+/// One write, so that the lines of different ranks do not mix. It takes no lock and does not wait
+/// long for a full pipe, as the caller may be holding up every thread that allocates.
+#[cfg(unix)]
+fn print(line: &[u8]) {
+    let mut wanted = libc::pollfd { fd: libc::STDERR_FILENO, events: libc::POLLOUT, revents: 0 };
+    // SAFETY: both calls get pointers to live memory of the length given.
+    unsafe {
+        if libc::poll(&mut wanted, 1, 200) != 0 {
+            libc::write(wanted.fd, line.as_ptr().cast(), line.len());
+        }
+    }
+}
+
+#[cfg(not(unix))]
+fn print(line: &[u8]) {
+    _ = std::io::Write::write_all(&mut std::io::stderr(), line);
 }

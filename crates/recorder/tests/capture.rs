@@ -33,12 +33,7 @@ impl Job {
         let folder = TempDir::new().unwrap();
         let metadata = Metadata { size_cap, host: "node".into(), pid: 7, ..Metadata::default() };
         let settings = Settings { folder: folder.path().into(), rank: None, metadata };
-        Self {
-            writer: Writer::create(settings).unwrap(),
-            events: Vec::new(),
-            steps: 0,
-            _folder: folder,
-        }
+        Self { writer: opened(settings), events: Vec::new(), steps: 0, _folder: folder }
     }
 
     fn event(&mut self, action: Action, address: u64, size: u64, line: u32) {
@@ -71,12 +66,18 @@ impl Job {
 
     /// The file as a SIGKILL would leave it now.
     fn bytes_now(&self) -> Vec<u8> {
-        fs::read(self.writer.path()).unwrap()
+        fs::read(self.writer.path().unwrap()).unwrap()
     }
 
     fn close(self) -> (Vec<u8>, Vec<Plain>) {
-        (fs::read(self.writer.close(Outcome::Finished)).unwrap(), self.events)
+        (fs::read(self.writer.close(Outcome::Finished).unwrap()).unwrap(), self.events)
     }
+}
+
+fn opened(settings: Settings) -> Writer {
+    let mut writer = Writer::new(settings).unwrap();
+    writer.open();
+    writer
 }
 
 fn read(bytes: &[u8]) -> Trace {
@@ -195,7 +196,7 @@ fn under_its_cap_a_long_run_keeps_every_step_the_start_the_peak_and_the_end() {
             peak_ordinal = job.events.len() as u64 + 200;
         }
         job.step(200, if step == 900 { 500 } else { 100 });
-        assert!(job.writer.path().metadata().unwrap().len() <= SMALL_CAP);
+        assert!(job.writer.path().unwrap().metadata().unwrap().len() <= SMALL_CAP);
     }
     let killed = job.bytes_now();
     let (closed, written) = job.close();
@@ -246,7 +247,7 @@ fn the_cap_holds_even_when_steps_or_live_blocks_alone_would_pass_it() {
 #[test]
 fn a_capture_can_be_read_at_any_time_while_it_is_written() {
     let mut job = Job::new(64 << 20);
-    let path = job.writer.path().to_owned();
+    let path = job.writer.path().unwrap().to_owned();
     let writing = std::thread::spawn(move || {
         (0..1500).for_each(|_| job.step(200, 100));
         job
@@ -282,7 +283,7 @@ fn a_process_with_the_same_name_gets_a_file_of_its_own() {
     let metadata = Metadata { host: "node.cluster".into(), pid: 1, ..Metadata::default() };
     let rank = Some(Rank { rank: 2, world_size: None });
     let settings = Settings { folder: folder.path().into(), rank, metadata };
-    let paths = [0, 1].map(|_| Writer::create(settings.clone()).unwrap().close(Outcome::Finished));
+    let paths = [0, 1].map(|_| opened(settings.clone()).close(Outcome::Finished).unwrap());
     let names = paths.map(|path| path.file_name().unwrap().to_owned());
     assert_eq!(names, ["rank2-node-1.memgauge", "rank2-node-1-2.memgauge"]);
     assert_eq!(folder.path().read_dir().unwrap().count(), 2);

@@ -78,6 +78,10 @@ coded_enum! {
         Raised = 1,
         /// It reached the number of steps that was asked for.
         StepLimit = 2,
+        /// It was interrupted, as by Ctrl-C.
+        Interrupted = 3,
+        /// The recorder had stopped some time before, and the job went on.
+        GaveUp = 4,
     }
 }
 

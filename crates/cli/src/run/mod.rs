@@ -8,7 +8,7 @@ mod supervise;
 use std::ffi::OsString;
 use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, ExitStatus};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
@@ -76,6 +76,9 @@ impl Target {
 
 pub fn run(options: Options, python: &Python) -> Result<u8> {
     let mut command = options.target.command(python)?;
+    if options.out.is_file() {
+        bail!("--out must name a folder, and {} is a file", options.out.display());
+    }
     let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let launch = format!("{}-{}", since_epoch.as_nanos(), std::process::id());
     let inherited = std::env::var_os("PYTHONPATH").filter(|it| !it.is_empty());
@@ -96,28 +99,31 @@ pub fn run(options: Options, python: &Python) -> Result<u8> {
     let status = supervise::run(command).with_context(|| format!("cannot run {program}"))?;
 
     // From here on, nothing of ours may change how the job is seen to have ended.
-    let reached_step_limit = std::panic::catch_unwind(|| report(&options.out, &launch));
-    if reached_step_limit.unwrap_or(false) {
-        return Ok(0);
+    let reached_step_limit =
+        std::panic::catch_unwind(|| report(&options.out, &launch, status)).unwrap_or(false);
+    if reached_step_limit && !status.success() {
+        say(&format!("memgauge: after its last step, the job ended with {status}"));
+    } else if status.code().is_none() {
+        say(&format!("memgauge: the job ended with {status}"));
+    } else if options.steps.is_some() && status.success() && !reached_step_limit {
+        say("memgauge: the job ended by itself, before it had taken that many steps");
     }
-    Ok(supervise::exit_like(status))
+    Ok(if reached_step_limit { 0 } else { supervise::exit_like(status) })
 }
 
 /// Prints the report of a launch, and tells whether `--steps` ended it.
-fn report(folder: &Path, launch: &str) -> bool {
+fn report(folder: &Path, launch: &str, status: ExitStatus) -> bool {
     let selection = Selection::of_launch(folder, launch);
     if selection.is_empty() {
-        say(
-            "memgauge: nothing was recorded. The job made no tensor, ran Python with -I, -E or -S, \
-             or could not write its capture.",
-        );
+        let why = ". The job made no tensor, ran Python with -I, -E or -S, or could not write its capture.";
+        say(&format!("memgauge: nothing was recorded{}", if status.success() { why } else { "" }));
         return false;
     }
     let mut run = load::with_progress(selection);
-    run.earlier = 0;
+    run.earlier.clear();
+    let text = format!("\n{}{}", text::report(&run), text::next_step(&run, &[folder.into()]));
     if !run.is_empty()
-        && let Err(error) =
-            print(&format!("\n{}{}", text::report(&run), text::next_step(&run, &[folder.into()])))
+        && let Err(error) = print(&text)
     {
         say(&text::error(&format!("{error:#}")));
     }

@@ -1,20 +1,29 @@
 //! Stands between a job and whoever started us, so that the job gets each signal exactly once.
 
-use std::io;
+use std::io::{self, BufRead, BufReader};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, mpsc};
+use std::thread;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
-use signal_hook::consts::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use rustix::io::retry_on_intr;
+use rustix::process::{
+    Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions, getpgid, getpgrp, kill_process,
+    setrlimit, waitid,
+};
+use signal_hook::consts::signal::*;
 use signal_hook::iterator::Signals;
 
-const FORWARDED: [i32; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
+/// All that people and schedulers send, but for those of job control, which stop us with the group.
+const FORWARDED: [i32; 13] = [
+    SIGHUP, SIGINT, SIGQUIT, SIGABRT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGURG, SIGXCPU,
+    SIGVTALRM, SIGPROF, SIGWINCH,
+];
 
 /// How long a signal for the whole group may take to reach the witness.
-const WITNESS_PATIENCE: Duration = Duration::from_millis(150);
+const WITNESS_PATIENCE: Duration = Duration::from_millis(200);
 
 /// Runs the job to its end.
 pub fn run(mut command: Command) -> io::Result<ExitStatus> {
@@ -25,29 +34,29 @@ pub fn run(mut command: Command) -> io::Result<ExitStatus> {
     for &signal in &handled {
         signal_hook::flag::register_conditional_default(signal, over.clone())?;
     }
-    let mut signals = Signals::new(handled.into_iter().chain([SIGCHLD]))?;
+    let mut signals = Signals::new(&handled)?;
 
     let mut job = command.spawn()?;
-    let mut witness = Witness::new(&job);
-    let status = loop {
-        if let Some(status) = job.try_wait()? {
-            break status;
+    let pid = Pid::from_child(&job);
+    let mut witness = Witness::new(&command, &job, &handled);
+    let handle = signals.handle();
+    thread::spawn(move || {
+        // It is not reaped yet, so its id stays its own for as long as we may signal it.
+        _ = retry_on_intr(|| {
+            waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)
+        });
+        handle.close();
+    });
+    for signal in signals.forever() {
+        let went_to_all = witness.as_mut().is_some_and(|it| it.also_got(signal));
+        let job_got_it = went_to_all && getpgid(Some(pid)) == Ok(getpgrp());
+        if let Some(signal) = Signal::from_named_raw(signal).filter(|_| !job_got_it) {
+            _ = kill_process(pid, signal);
         }
-        let received: Vec<_> = signals.wait().filter(|&signal| signal != SIGCHLD).collect();
-        if received.is_empty() {
-            continue;
-        }
-        if witness.as_mut().is_some_and(Witness::was_hit) {
-            witness = Witness::new(&job);
-            continue;
-        }
-        for signal in received.into_iter().filter_map(Signal::from_named_raw) {
-            // We have not reaped the job, so the id is still its own.
-            _ = kill_process(Pid::from_child(&job), signal);
-        }
-    };
+    }
+    drop(witness);
     over.store(true, SeqCst);
-    Ok(status)
+    job.wait()
 }
 
 /// Dies of the signal that the job died of, or else gives its exit code.
@@ -66,40 +75,60 @@ fn ignored_signals() -> u64 {
     mask.and_then(|it| u64::from_str_radix(it.trim(), 16).ok()).unwrap_or(0)
 }
 
-/// An idle shell in our process group.
+/// An idle shell in our process group, which tells us of each signal that it gets.
 ///
-/// Ctrl-C, `killpg` and schedulers signal the job as well as us, and a second SIGINT from us would
-/// interrupt its clean-up. Nothing in a signal says who else got it, but then the witness dies too.
-/// It also passes on the one signal that we cannot catch: if its input closes, we were killed.
-struct Witness(Child);
+/// Ctrl-C, `killpg`, `pkill -f` and schedulers signal the job as well as us, and a second SIGINT
+/// from us would interrupt its clean-up. Nothing in a signal says who else got it, but those reach
+/// the witness too. It also passes on the one that we cannot catch: if its input ends, we were killed.
+struct Witness {
+    shell: Child,
+    reports: mpsc::Receiver<(i32, Instant)>,
+    unmatched: Vec<(i32, Instant)>,
+}
 
 impl Witness {
-    fn new(job: &Child) -> Option<Self> {
-        let script = format!("ulimit -c 0; read line; kill -KILL {}", job.id());
-        let mut shell = Command::new("/bin/sh");
-        shell
-            .args(["-c", &script])
+    fn new(command: &Command, job: &Child, signals: &[i32]) -> Option<Self> {
+        let traps: String =
+            signals.iter().map(|it| format!("trap 'echo {it}; again=1' {it}; ")).collect();
+        let wait = "again=1; while [ $again ]; do again=; read line; done";
+        let mut shell = Command::new("/bin/sh")
+            .args(["-c", &format!("{traps}{wait}; kill -KILL {}", job.id())])
+            // Unused, but whatever finds the job by its command line then finds the witness too.
+            .arg(command.get_program())
+            .args(command.get_args())
             .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null());
-        shell.spawn().ok().map(Self)
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .ok()?;
+        let lines = BufReader::new(shell.stdout.take()?).lines();
+        let (sender, reports) = mpsc::channel();
+        thread::spawn(move || {
+            let mut signals = lines.map_while(|line| line.ok()?.parse().ok());
+            signals.try_for_each(|signal| sender.send((signal, Instant::now())))
+        });
+        Some(Self { shell, reports, unmatched: Vec::new() })
     }
 
-    fn was_hit(&mut self) -> bool {
-        let start = Instant::now();
-        while start.elapsed() < WITNESS_PATIENCE {
-            if !matches!(self.0.try_wait(), Ok(None)) {
+    fn also_got(&mut self, signal: i32) -> bool {
+        let deadline = Instant::now() + WITNESS_PATIENCE;
+        loop {
+            self.unmatched.retain(|(_, when)| when.elapsed() < 5 * WITNESS_PATIENCE);
+            if let Some(place) = self.unmatched.iter().position(|it| it.0 == signal) {
+                self.unmatched.remove(place);
                 return true;
             }
-            std::thread::sleep(Duration::from_millis(1));
+            match self.reports.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+                Ok(report) => self.unmatched.push(report),
+                Err(_) => return false,
+            }
         }
-        false
     }
 }
 
 impl Drop for Witness {
     fn drop(&mut self) {
-        _ = self.0.kill();
-        _ = self.0.wait();
+        _ = self.shell.kill();
+        _ = self.shell.wait();
     }
 }

@@ -20,18 +20,30 @@ pub fn holders(all: &[Holder], limit: usize, noun: &str, with_blocks: bool) -> S
         [size::format(bytes), paint(DIM, &share)].into_iter().chain(blocks).collect::<Vec<_>>()
     };
 
-    let mut rows = Vec::new();
-    for holder in shown {
+    let row = |holder: &Holder, indent: &str| {
         let mut row = figures(holder.bytes, holder.blocks);
         match &holder.site {
             Some(site) => row.extend([
-                paint(ACCENT, &place(site, &files)),
+                format!(
+                    "{indent}{}",
+                    paint(if indent.is_empty() { ACCENT } else { DIM }, &place(site, &files))
+                ),
                 clip(site.function.as_deref().unwrap_or_default(), 32),
                 site.code.clone().unwrap_or_default(),
             ]),
             None => row.push(paint(DIM, explanation(holder.attribution))),
         }
-        rows.push(row);
+        row
+    };
+    let mut rows = Vec::new();
+    for holder in shown {
+        rows.push(row(holder, ""));
+        // One line that holds most of the memory, like `trainer.train()`, tells little by itself.
+        if holder.bytes > total / 2 && holder.inside.len() > 1 {
+            rows.extend(
+                holder.inside.iter().take(limit.saturating_sub(3)).map(|inner| row(inner, "└ ")),
+            );
+        }
     }
     // The line of code gets whatever room the other columns leave.
     let code = if with_blocks { 5 } else { 4 };
@@ -60,9 +72,11 @@ fn sum(holders: &[Holder], of: fn(&Holder) -> u64) -> u64 {
 
 fn explanation(attribution: Attribution) -> &'static str {
     match attribution {
-        Attribution::BeforeHistory => "allocated before the history begins",
+        Attribution::BeforeHistory => "allocated before recording, or before its oldest event",
         Attribution::Unlisted => "small blocks that the size cap left unlisted",
-        Attribution::Site | Attribution::NoStack => "no Python stack",
+        Attribution::Site | Attribution::NoStack => {
+            "no Python stack (on a GPU, mostly the backward pass)"
+        }
     }
 }
 

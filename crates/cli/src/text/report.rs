@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use memgauge_analysis::{DeviceReport, Finding, FindingKind, Grouping, Report, Run};
+use memgauge_analysis::{DeviceReport, Finding, FindingKind, Grouping, Oom, Report, Run};
 use memgauge_policy::size;
 
 use super::holders::{holders, place};
@@ -13,100 +13,142 @@ use super::layout::{
 const REPORT_HOLDERS: usize = 8;
 const PEAK_HOLDERS: usize = 40;
 const DEVICE_ROWS: usize = 8;
-const NOTES: usize = 4;
+const NOTES: usize = 6;
+
+/// The device that the text is about.
+struct Focus<'a> {
+    device: &'a DeviceReport,
+    /// `rank 3 (cuda:3)`.
+    name: String,
+}
+
+impl<'a> Focus<'a> {
+    fn of(run: &'a Run, report: &Report) -> Option<Self> {
+        let place = run.worst()?;
+        let device = run.devices().nth(place)?;
+        let name =
+            format!("{}{}", if device.simulated { "simulated " } else { "" }, device.device_name());
+        let name = match run.telling_paths() {
+            Some(paths) => format!("{name} of {}", file_name(paths[place])),
+            None if has_ranks(report) => format!("rank {} ({name})", device.rank),
+            None if name == "cpu" => "the CPU".to_owned(),
+            None => name,
+        };
+        Some(Self { device, name })
+    }
+
+    fn when(&self, step: Option<u64>) -> String {
+        match step {
+            Some(step) if step > self.device.steps => {
+                format!(", after step {}", number(self.device.steps))
+            }
+            Some(step) => format!(", in step {}", number(step)),
+            None => String::new(),
+        }
+    }
+
+    fn peak(&self) -> String {
+        let Self { device, name } = self;
+        let bytes = size::format(device.peak_requested_bytes);
+        match device.events {
+            0 => format!("Tensors held {bytes} on {name}."),
+            _ => format!("Tensors peaked at {bytes} on {name}{}.", self.when(device.peak_step)),
+        }
+    }
+
+    fn verdict(&self) -> String {
+        let Self { device, name } = self;
+        let mut text = match device.fatal_oom() {
+            Some(oom) => {
+                paragraph(&paint(BAD, &format!("Out of memory on {name}{}.", self.when(oom.step))))
+            }
+            None => paragraph(&paint(BOLD, &self.peak())),
+        };
+        if let Some(oom) = &device.last_oom {
+            let failed = format!(
+                "{} failed, and the job went on. Last{},",
+                counted(device.ooms, "request"),
+                self.when(oom.step)
+            );
+            text += &paragraph(&if oom.survived {
+                format!("{failed} {}", request(oom))
+            } else {
+                request(oom)
+            });
+        }
+        text
+    }
+}
 
 /// The text of `memgauge report`.
 pub fn report(run: &Run) -> String {
     let report = run.report();
-    let mut sections = Vec::new();
-    match run.worst().and_then(|place| run.devices().nth(place)) {
-        Some(device) => sections.extend([
-            verdict(device, &report),
-            findings(&report),
-            picture(device),
-            holders(&device.holders, REPORT_HOLDERS, "site", false),
-            devices(&report),
-        ]),
-        None => {
-            sections.extend([paragraph(&paint(BOLD, "No memory was recorded.")), findings(&report)])
+    let Some(focus) = Focus::of(run, &report) else {
+        let headline = paragraph(&paint(BOLD, "No memory was recorded."));
+        return join([headline, findings(&report), notes(&report.notes)]);
+    };
+    let device = focus.device;
+    let holders = match device.fatal_oom() {
+        Some(oom) => {
+            let title = format!("{} was live at the failure:", size::format(oom.requested_bytes));
+            format!(
+                "  {}\n{}",
+                paint(DIM, &title),
+                holders(&oom.holders, REPORT_HOLDERS, "site", false)
+            )
         }
-    }
-    sections.push(notes(&report.notes));
-    join(sections)
+        None => holders(&device.holders, REPORT_HOLDERS, "site", false),
+    };
+    join([
+        focus.verdict(),
+        findings(&report),
+        picture(device),
+        holders,
+        devices(run, &report),
+        notes(&report.notes),
+    ])
 }
 
 /// The text of `memgauge peak`, which is of the device that the report leads with.
 pub fn peak(run: &Run, by: Grouping) -> String {
-    let Some(place) = run.worst() else { return report(run) };
-    let (report, peak) = (run.report(), run.peak(by));
+    let (summary, peak) = (run.report(), run.peak(by));
+    let (Some(place), Some(focus)) = (run.worst(), Focus::of(run, &summary)) else {
+        return report(run);
+    };
     let noun = if by == Grouping::File { "file" } else { "site" };
-    let mut remarks = report.notes.clone();
-    if report.devices.len() > 1 {
-        let others = counted(report.devices.len() as u64 - 1, "other device");
-        remarks.insert(0, format!("For the {others}, add --json or name a rank's own file."));
+    let mut remarks = summary.notes.clone();
+    if summary.devices.len() > 1 {
+        let others = counted(summary.devices.len() as u64 - 1, "other device");
+        let or = if summary.files.len() > 1 { ", or name one file" } else { "" };
+        remarks.insert(0, format!("For the {others}, add --json{or}."));
     }
-    join(vec![
-        peak_sentence(&report.devices[place], &report),
-        findings(&report),
+    join([
+        paragraph(&paint(BOLD, &focus.peak())),
+        findings(&summary),
         holders(&peak.devices[place].holders, PEAK_HOLDERS, noun, true),
         notes(&remarks),
     ])
 }
 
-fn join(mut sections: Vec<String>) -> String {
-    sections.retain(|section| !section.is_empty());
-    sections.join("\n")
+fn join(sections: impl IntoIterator<Item = String>) -> String {
+    sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n")
 }
 
 fn has_ranks(report: &Report) -> bool {
     report.files.iter().any(|file| file.rank != 0)
 }
 
-/// `rank 3 (cuda:3)`.
-fn subject(device: &DeviceReport, report: &Report) -> String {
-    let simulated = if device.simulated { "simulated " } else { "" };
-    match (has_ranks(report), device.device_name().as_str()) {
-        (true, name) => format!("rank {} ({simulated}{name})", device.rank),
-        (false, "cpu") => "the CPU".to_owned(),
-        (false, name) => format!("{simulated}{name}"),
-    }
+fn file_name(path: &str) -> String {
+    clean(path.rsplit(['/', '\\']).next().unwrap_or(path))
 }
 
-fn when(step: Option<u64>, device: &DeviceReport) -> String {
-    match step {
-        Some(step) if step > device.steps => format!(", after step {}", number(device.steps)),
-        Some(step) => format!(", in step {}", number(step)),
-        None => String::new(),
-    }
-}
-
-fn peak_sentence(device: &DeviceReport, report: &Report) -> String {
-    let (bytes, subject) = (size::format(device.peak_requested_bytes), subject(device, report));
-    paragraph(&paint(
-        BOLD,
-        &match device.events {
-            0 => format!("Tensors held {bytes} on {subject}."),
-            _ => {
-                format!("Tensors peaked at {bytes} on {subject}{}.", when(device.peak_step, device))
-            }
-        },
-    ))
-}
-
-fn verdict(device: &DeviceReport, report: &Report) -> String {
-    let Some(oom) = &device.last_oom else { return peak_sentence(device, report) };
-    let times =
-        if device.ooms > 1 { format!(" {} times", number(device.ooms)) } else { String::new() };
-    let last = if device.ooms > 1 && oom.step.is_some() { ", last" } else { "" };
-    let when = when(oom.step, device);
-    let when = if last.is_empty() { when } else { when.replacen(',', last, 1) };
-    let headline = format!("Out of memory{times} on {}{when}.", subject(device, report));
+fn request(oom: &Oom) -> String {
     let asker = oom.site.as_ref().map_or("It".to_owned(), |site| paint(ACCENT, &place(site, &[])));
-    let free =
-        oom.device_free_bytes.map(|it| format!(", with {} free on the device", size::format(it)));
-    let request =
-        format!("{asker} asked for {}{}.", size::format(oom.bytes), free.unwrap_or_default());
-    paragraph(&paint(BAD, &headline)) + &paragraph(&request)
+    let room = oom.device_free_bytes.map(|free| {
+        let cached = size::format(oom.reserved_bytes.saturating_sub(oom.requested_bytes));
+        format!(", with {} free on the device and {cached} reserved but unused", size::format(free))
+    });
+    format!("{asker} asked for {}{}.", size::format(oom.bytes), room.unwrap_or_default())
 }
 
 fn picture(device: &DeviceReport) -> String {
@@ -154,20 +196,28 @@ fn findings(report: &Report) -> String {
 }
 
 /// Every device if they are few, and otherwise the fullest.
-fn devices(report: &Report) -> String {
+fn devices(run: &Run, report: &Report) -> String {
     if report.devices.len() < 2 {
         return String::new();
     }
-    let mut devices: Vec<_> = report.devices.iter().collect();
+    let mut devices: Vec<_> = report.devices.iter().enumerate().collect();
+    let paths = run.telling_paths();
     let left_out = devices.len().saturating_sub(DEVICE_ROWS);
     if left_out > 0 {
-        devices.sort_by_key(|it| Reverse((it.device_type != "cpu", it.peak_requested_bytes)));
+        devices.sort_by_key(|(_, it)| Reverse((it.device_type != "cpu", it.peak_requested_bytes)));
     }
-    let heading = ["rank", "device", "requested", "reserved", "steps", "events"];
+    let heading = [
+        if paths.is_some() { "file" } else { "rank" },
+        "device",
+        "requested",
+        "reserved",
+        "steps",
+        "events",
+    ];
     let mut rows = vec![heading.map(|title| paint(DIM, title)).to_vec()];
-    rows.extend(devices.iter().take(DEVICE_ROWS).map(|device| {
+    rows.extend(devices.iter().take(DEVICE_ROWS).map(|&(place, device)| {
         vec![
-            device.rank.to_string(),
+            paths.as_ref().map_or(device.rank.to_string(), |paths| file_name(paths[place])),
             device.device_name(),
             size::format(device.peak_requested_bytes),
             size::format(device.peak_reserved_bytes),
@@ -177,7 +227,7 @@ fn devices(report: &Report) -> String {
     }));
     let more =
         (left_out > 0).then(|| format!("  {}\n", paint(DIM, &format!("and {left_out} more"))));
-    table(rows, &[0, 2, 3, 4, 5]) + &more.unwrap_or_default()
+    table(rows, &[0, 2, 3, 4, 5][usize::from(paths.is_some())..]) + &more.unwrap_or_default()
 }
 
 fn notes(notes: &[String]) -> String {

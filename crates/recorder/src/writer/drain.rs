@@ -1,7 +1,8 @@
-//! The thread that moves records from the ring into compressed pages.
+//! The thread that makes the file, and moves records from the ring into compressed pages.
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -9,9 +10,10 @@ use std::time::Duration;
 use memgauge_trace::Rank;
 use memgauge_trace::capture::StreamKind;
 
-use super::file::CaptureFile;
+use super::file::{self, CaptureFile, Settings};
+use super::guarded::Guarded;
 use super::pages::Pages;
-use super::ring::Consumer;
+use super::ring::{Consumer, Producer};
 use crate::warn_once;
 
 const LEVEL: i32 = 1;
@@ -30,8 +32,18 @@ pub struct Boundary {
     pub landmarks: Vec<u32>,
 }
 
+/// What the recording threads get of a file that has been made.
+pub struct Opened {
+    pub path: PathBuf,
+    /// Its lock tells readers that we are alive. Only this handle has it, so a child can drop it.
+    pub lock: Option<Guarded>,
+    pub producer: Producer,
+}
+
 #[derive(Default)]
 struct Inbox {
+    wants_file: bool,
+    opened: Option<Opened>,
     boundaries: VecDeque<Boundary>,
     rank: Option<Rank>,
     finish: bool,
@@ -51,6 +63,14 @@ pub struct Drain {
 impl Drain {
     pub fn wake(&self) {
         self.thread.thread().unpark();
+    }
+
+    pub fn ask_for_file(&self) {
+        lock(&self.inbox).wants_file = true;
+    }
+
+    pub fn take_file(&self) -> Option<Opened> {
+        lock(&self.inbox).opened.take()
     }
 
     /// Must come before any byte past the boundary is committed.
@@ -80,30 +100,44 @@ impl Drop for Drain {
     }
 }
 
-pub fn spawn(file: CaptureFile, consumer: Consumer) -> io::Result<Drain> {
+pub fn spawn(settings: Settings) -> io::Result<Drain> {
     let inbox = Arc::<Mutex<Inbox>>::default();
-    let mut worker = Worker {
-        inbox: inbox.clone(),
-        pages: Pages::new(file.geometry.page_len as usize, file.page_count()),
-        file,
-        consumer,
-        compressor: zstd::Encoder::new(Vec::new(), LEVEL)?,
-        stretch: 0,
-        raw_len: 0,
-    };
+    let theirs = inbox.clone();
     let builder = thread::Builder::new().name("memgauge".into());
-    let thread = with_signals_blocked(|| {
-        builder.spawn(move || {
-            if let Err(error) = worker.run() {
-                worker.file.mark_failed();
-                warn_once(&format!(
-                    "cannot write to {}: {error}; recording has stopped, and the job goes on",
-                    worker.file.path.display()
-                ));
-            }
-        })
-    })?;
+    let thread = with_signals_blocked(|| builder.spawn(move || serve(settings, theirs)))?;
     Ok(Drain { inbox, thread })
+}
+
+fn serve(mut settings: Settings, inbox: Arc<Mutex<Inbox>>) {
+    loop {
+        match &mut *lock(&inbox) {
+            Inbox { wants_file: true, rank, .. } => {
+                break settings.rank = rank.take().or(settings.rank);
+            }
+            Inbox { finish: true, .. } => return,
+            _ => {}
+        }
+        thread::park();
+    }
+    let (folder, missing) = (settings.folder.clone(), settings.metadata.missing.join(" "));
+    let mut worker = match Worker::new(settings, inbox) {
+        Ok(worker) => worker,
+        Err(error) => {
+            let folder = folder.display();
+            return warn_once(&format!("cannot record into {folder}: {error}; the job goes on"));
+        }
+    };
+    // Only a process that makes a file warns of what will be missing from it.
+    if !missing.is_empty() {
+        warn_once(&missing);
+    }
+    if let Err(error) = worker.run() {
+        worker.file.mark_failed();
+        let path = worker.file.path.display();
+        warn_once(&format!(
+            "cannot write to {path}: {error}; recording has stopped, and the job goes on"
+        ));
+    }
 }
 
 /// A thread inherits its signal mask, and the job's signals must go to the job's threads.
@@ -137,12 +171,19 @@ struct Worker {
 }
 
 impl Worker {
+    fn new(settings: Settings, inbox: Arc<Mutex<Inbox>>) -> io::Result<Self> {
+        let compressor = zstd::Encoder::new(Vec::new(), LEVEL)?;
+        let (file, opened, consumer) = file::create(settings)?;
+        lock(&inbox).opened = Some(opened);
+        let pages = Pages::new(file.geometry.page_len as usize, file.page_count());
+        Ok(Self { inbox, file, pages, consumer, compressor, stretch: 0, raw_len: 0 })
+    }
+
     fn run(&mut self) -> io::Result<()> {
         // Where the ring is not in the file, this is how much a killed job loses.
         let interval = Duration::from_millis(if self.file.has_ring() { 1000 } else { 50 });
         let mut backlog = Vec::new();
         loop {
-            thread::park_timeout(interval);
             let (finish, rank) = {
                 let mut inbox = lock(&self.inbox);
                 (inbox.finish, inbox.rank.take())
@@ -156,6 +197,7 @@ impl Worker {
                 self.end_frame()?;
                 return self.file.close();
             }
+            thread::park_timeout(interval);
         }
     }
 

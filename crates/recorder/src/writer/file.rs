@@ -8,6 +8,8 @@ use memgauge_policy::size::MIN_CAP;
 use memgauge_trace::capture::{Header, Position, Status};
 use memgauge_trace::{Metadata, Rank};
 
+use super::drain::Opened;
+use super::guarded::Guarded;
 use super::ring::{self, Consumer, Producer};
 use crate::fault;
 
@@ -33,7 +35,8 @@ pub struct Geometry {
 
 impl Geometry {
     /// Even uncompressed, a stretch then takes at most an eighth of the cap, and the ring another.
-    fn of(cap: u64) -> Self {
+    pub fn of(cap: u64) -> Self {
+        let cap = cap.max(MIN_CAP);
         Self {
             cap,
             ring_len: 1 << (cap / 8).min(2 << 20).ilog2(),
@@ -46,18 +49,20 @@ impl Geometry {
 pub struct CaptureFile {
     pub path: PathBuf,
     pub geometry: Geometry,
-    file: File,
+    file: Guarded,
     header: Header,
     pages_start: u64,
     /// The end of the furthest chunk, from `pages_start`.
     pages_len: u64,
 }
 
-/// Makes the file, and gives it with a handle that holds its lock, and the two ends of its ring.
-pub fn create(settings: Settings) -> io::Result<(CaptureFile, Option<File>, Producer, Consumer)> {
+pub fn create(settings: Settings) -> io::Result<(CaptureFile, Opened, Consumer)> {
     let Settings { folder, rank, mut metadata } = settings;
-    metadata.size_cap = metadata.size_cap.max(MIN_CAP);
     let geometry = Geometry::of(metadata.size_cap);
+    metadata.size_cap = geometry.cap;
+    if fault::injected("slow-disk") {
+        std::thread::sleep(std::time::Duration::from_secs(3));
+    }
     fs::create_dir_all(&folder)?;
     let (path, mut file) = create_new(&folder, rank, &metadata)?;
     // Some file systems have no locks. Readers then cannot tell a running job from a killed one.
@@ -70,8 +75,9 @@ pub fn create(settings: Settings) -> io::Result<(CaptureFile, Option<File>, Prod
     let (producer, consumer) =
         lay_out(&mut file, &mut header).inspect_err(|_| _ = fs::remove_file(&path))?;
     let pages_start = header.encode().len() as u64 + u64::from(header.ring_len);
-    let capture = CaptureFile { path, geometry, file, header, pages_start, pages_len: 0 };
-    Ok((capture, lock, producer, consumer))
+    let lock = lock.and_then(|it| Guarded::new(it).ok());
+    let (opened, file) = (Opened { path: path.clone(), lock, producer }, Guarded::new(file)?);
+    Ok((CaptureFile { path, geometry, file, header, pages_start, pages_len: 0 }, opened, consumer))
 }
 
 /// Process ids come round again, in containers every time, so a name may need a number.
@@ -143,8 +149,9 @@ impl CaptureFile {
     }
 
     fn write_at(&mut self, at: u64, bytes: &[u8]) -> io::Result<()> {
-        self.file.seek(SeekFrom::Start(at))?;
-        self.file.write_all(bytes)
+        let mut file = self.file.get()?;
+        file.seek(SeekFrom::Start(at))?;
+        file.write_all(bytes)
     }
 
     pub fn update_status(&mut self, change: impl FnOnce(&mut Status)) -> io::Result<()> {
@@ -188,8 +195,9 @@ impl CaptureFile {
         header.status.closed_len -= u64::from(self.header.ring_len);
         let mut copy = File::create_new(to)?;
         copy.write_all(&header.encode())?;
-        self.file.seek(SeekFrom::Start(self.pages_start))?;
-        io::copy(&mut (&self.file).take(self.pages_len), &mut copy)?;
+        let mut file = self.file.get()?;
+        file.seek(SeekFrom::Start(self.pages_start))?;
+        io::copy(&mut file.take(self.pages_len), &mut copy)?;
         copy.sync_data()
     }
 }

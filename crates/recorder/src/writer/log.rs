@@ -1,37 +1,35 @@
 //! The recording threads' end of the ring.
 
-use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use memgauge_trace::capture::{Encoder, Record};
+use memgauge_trace::capture::{Encoder, Position, Record};
 use memgauge_trace::{Rank, Stacks};
 
-use super::drain::{self, Boundary, Drain};
-use super::file::{self, Settings};
-use super::ring::Producer;
+use super::drain::{self, Boundary, Drain, Opened};
+use super::file::{Geometry, Settings};
 use crate::warn_once;
 
-/// How long a full ring may hold up the job before events are skipped instead.
+/// How long the disk may hold up the job before events are skipped instead.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// How long closing may hold it up.
-const CLOSE_PATIENCE: Duration = Duration::from_secs(20);
+/// How long it may hold up an explicit start, or the end.
+const LONG_PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Flow {
+    /// There has been nothing to write, and there is no file.
+    Idle,
     Writing,
-    /// Records are dropped until the ring has drained. A new stretch then takes up the history.
+    /// Records are dropped until the disk has caught up. A new stretch then takes up the history.
     Stalled,
     /// Records are dropped for good.
     Stopped,
 }
 
 pub struct Log {
-    path: PathBuf,
-    /// Its lock tells readers that we are alive. Only this handle has it, so a child can drop it.
-    lock: Option<File>,
-    producer: Producer,
+    /// The drain thread makes the file, as a hook must not wait on a disk without a limit.
+    file: Option<Opened>,
     drain: Drain,
     encoder: Encoder,
     flow: Flow,
@@ -45,30 +43,46 @@ pub struct Log {
 }
 
 impl Log {
-    pub fn create(settings: Settings) -> io::Result<Self> {
-        let (capture, lock, producer, consumer) = file::create(settings)?;
-        let (path, geometry) = (capture.path.clone(), capture.geometry);
-        let drain =
-            drain::spawn(capture, consumer).inspect_err(|_| _ = std::fs::remove_file(&path))?;
-        let mut log = Self {
-            path,
-            lock,
-            producer,
-            drain,
+    /// Must not be called from a hook: starting a thread takes the loader's lock.
+    pub fn new(settings: Settings) -> io::Result<Self> {
+        let geometry = Geometry::of(settings.metadata.size_cap);
+        Ok(Self {
+            file: None,
+            drain: drain::spawn(settings)?,
             encoder: Encoder::default(),
-            flow: Flow::Writing,
+            flow: Flow::Idle,
             wake_shift: geometry.ring_len.ilog2() - 3,
             stretch: 0,
             stretch_len: 0,
             stretch_budget: geometry.stretch_budget,
             digest: Vec::new(),
-        };
-        log.begin();
-        Ok(log)
+        })
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.flow == Flow::Idle
+    }
+
+    /// Has the file made and begins the first stretch. `in_hook` shortens the wait for that.
+    #[cold]
+    pub fn open(&mut self, in_hook: bool) {
+        self.drain.ask_for_file();
+        let Self { drain, file, .. } = self;
+        wait(drain, if in_hook { PATIENCE } else { LONG_PATIENCE }, || {
+            *file = drain.take_file();
+            file.is_some()
+        });
+        self.flow = match (&self.file, self.drain.has_ended()) {
+            (Some(_), _) => Flow::Writing,
+            (None, true) => Flow::Stopped,
+            (None, false) => Flow::Stalled,
+        };
+        self.begin();
+    }
+
+    pub fn path(&self) -> Option<&Path> {
+        self.file.as_ref().map(|file| &*file.path)
     }
 
     #[inline]
@@ -91,13 +105,13 @@ impl Log {
     pub fn write(&mut self, record: Record<'_>) {
         let bytes = self.encoder.encode(record);
         self.stretch_len += bytes.len() as u64;
-        if self.flow != Flow::Writing {
+        let (Flow::Writing, Some(Opened { producer, .. })) = (self.flow, &mut self.file) else {
             return;
-        }
-        let before = self.producer.position().offset;
-        if !self.producer.push(bytes) {
-            self.flow = push_patiently(&mut self.producer, &self.drain, bytes);
-        } else if (before ^ self.producer.position().offset) >> self.wake_shift != 0 {
+        };
+        let before = producer.position().offset;
+        if !producer.push(bytes) {
+            self.flow = wait_for_room(&self.drain, || producer.push(bytes));
+        } else if (before ^ producer.position().offset) >> self.wake_shift != 0 {
             self.drain.wake();
         }
     }
@@ -119,13 +133,14 @@ impl Log {
     }
 
     #[inline]
-    pub fn stall_is_over(&self) -> bool {
-        self.flow == Flow::Stalled && self.producer.backlog() == 0
+    pub fn stall_is_over(&mut self) -> bool {
+        self.flow == Flow::Stalled && has_caught_up(&self.drain, &mut self.file)
     }
 
     /// Whether there was a stall, and it ended in time.
-    pub fn wait_out_stall(&self) -> bool {
-        self.flow == Flow::Stalled && wait(&self.drain, CLOSE_PATIENCE, || self.stall_is_over())
+    pub fn wait_out_stall(&mut self) -> bool {
+        self.flow == Flow::Stalled
+            && wait(&self.drain, LONG_PATIENCE, || has_caught_up(&self.drain, &mut self.file))
     }
 
     /// Ends the stretch. `landmarks` are the stretches to hold on to, the dearest first.
@@ -136,44 +151,55 @@ impl Log {
         self.stretch += 1;
         self.stretch_len = 0;
         if self.flow == Flow::Writing {
-            let (offset, digest) =
-                (self.producer.position().offset, std::mem::take(&mut self.digest));
+            let (offset, digest) = (self.position().offset, std::mem::take(&mut self.digest));
             self.drain.mark(Boundary { offset, next: self.stretch, digest, landmarks });
         }
         self.begin();
     }
 
+    fn position(&self) -> Position {
+        self.file.as_ref().map(|file| file.producer.position()).unwrap_or_default()
+    }
+
     fn begin(&mut self) {
-        self.write(Record::Begin { stretch: self.stretch, position: self.producer.position() });
+        self.write(Record::Begin { stretch: self.stretch, position: self.position() });
     }
 
     pub fn set_rank(&self, rank: Rank) {
         self.drain.set_rank(rank);
     }
 
-    pub fn close(self) -> PathBuf {
+    pub fn close(self) -> Option<PathBuf> {
         self.drain.finish();
-        // A full stall has had its wait already.
-        let patience = if self.flow == Flow::Writing { CLOSE_PATIENCE } else { PATIENCE };
-        wait(&self.drain, patience, || false);
+        // A stall has had its long wait already.
+        wait(
+            &self.drain,
+            if self.flow == Flow::Stalled { PATIENCE } else { LONG_PATIENCE },
+            || false,
+        );
         if !self.drain.has_ended() {
-            warn_once(&format!(
-                "the disk is not answering, so {} is left open",
-                self.path.display()
-            ));
+            warn_once("the disk is not answering, so the capture is left unfinished");
         }
-        self.path
+        self.file.map(|file| file.path)
     }
 
     pub fn abandon(mut self) {
-        self.lock = None;
+        drop(self.file.as_mut().and_then(|file| file.lock.take()));
         std::mem::forget(self);
     }
 }
 
 #[cold]
-fn push_patiently(producer: &mut Producer, drain: &Drain, bytes: &[u8]) -> Flow {
-    if wait(drain, PATIENCE, || producer.push(bytes)) {
+fn has_caught_up(drain: &Drain, file: &mut Option<Opened>) -> bool {
+    if file.is_none() {
+        *file = drain.take_file();
+    }
+    file.as_ref().is_some_and(|file| file.producer.backlog() == 0)
+}
+
+#[cold]
+fn wait_for_room(drain: &Drain, push: impl FnMut() -> bool) -> Flow {
+    if wait(drain, PATIENCE, push) {
         Flow::Writing
     } else if drain.has_ended() {
         Flow::Stopped

@@ -8,6 +8,7 @@
 
 mod drain;
 mod file;
+mod guarded;
 mod log;
 mod pages;
 mod ring;
@@ -55,10 +56,12 @@ struct Tracked {
 }
 
 impl Writer {
-    /// Makes a new file in the settings' folder.
-    pub fn create(settings: Settings) -> io::Result<Self> {
+    /// A writer whose file is made by [`Self::open`], or else when it first has a device or a step.
+    ///
+    /// If the file cannot be made or written, it warns, and goes on keeping count.
+    pub fn new(settings: Settings) -> io::Result<Self> {
         Ok(Self {
-            log: Log::create(settings)?,
+            log: Log::new(settings)?,
             stacks: Stacks::default(),
             lanes: Lanes::default(),
             devices: Vec::new(),
@@ -68,8 +71,21 @@ impl Writer {
         })
     }
 
-    /// The file.
-    pub fn path(&self) -> &Path {
+    /// Makes the file now. Not for a hook, as it may wait for long.
+    pub fn open(&mut self) {
+        if self.log.is_idle() {
+            self.log.open(false);
+        }
+    }
+
+    fn open_in_hook(&mut self) {
+        if self.log.is_idle() {
+            self.log.open(true);
+        }
+    }
+
+    /// The file, once there is one.
+    pub fn path(&self) -> Option<&Path> {
         self.log.path()
     }
 
@@ -112,6 +128,7 @@ impl Writer {
         if self.slot(device).is_some() {
             return;
         }
+        self.open_in_hook();
         let (step_peak, here) = (state.usage, Some(self.stretch()));
         let totals = Totals { events: 0, peak: step_peak };
         let landmarks = [here, None, here];
@@ -149,6 +166,7 @@ impl Writer {
 
     /// Records the end of a step, with each device's figures for it.
     pub fn step(&mut self, step: StepRecord) {
+        self.open_in_hook();
         // The first step covers everything so far, even if it supersedes inferred ones.
         let first = step.number == 1;
         for tracked in &mut self.devices {
@@ -176,6 +194,9 @@ impl Writer {
 
     /// Records a run of Python's collector.
     pub fn gc_pause(&mut self, pause: GcPause) {
+        if self.log.is_idle() {
+            return;
+        }
         self.gc_us = (self.gc_us.0 + pause.duration_us, self.gc_us.1 + pause.duration_us);
         if pause.duration_us >= LONG_PAUSE_US {
             self.log.write_lasting(Record::GcPause(pause));
@@ -191,7 +212,7 @@ impl Writer {
     }
 
     /// Finishes the file, and gives its path.
-    pub fn close(mut self, outcome: Outcome) -> PathBuf {
+    pub fn close(mut self, outcome: Outcome) -> Option<PathBuf> {
         if self.log.wait_out_stall() {
             self.rotate();
         }

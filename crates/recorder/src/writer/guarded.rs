@@ -1,0 +1,39 @@
+use std::fs::File;
+use std::io;
+
+/// A file whose descriptor the job might close, as `os.closerange` does, and then get again for a
+/// file of its own. We must neither write to that one nor close it.
+pub struct Guarded {
+    file: Option<File>,
+    identity: (u64, u64),
+}
+
+impl Guarded {
+    pub fn new(file: File) -> io::Result<Self> {
+        Ok(Self { identity: identity(&file)?, file: Some(file) })
+    }
+
+    pub fn get(&self) -> io::Result<&File> {
+        let ours = self.file.as_ref().filter(|it| identity(it).ok() == Some(self.identity));
+        ours.ok_or_else(|| io::Error::other("the job has closed its descriptor"))
+    }
+}
+
+impl Drop for Guarded {
+    fn drop(&mut self) {
+        if self.get().is_err() {
+            std::mem::forget(self.file.take());
+        }
+    }
+}
+
+#[cfg(unix)]
+fn identity(file: &File) -> io::Result<(u64, u64)> {
+    use std::os::unix::fs::MetadataExt;
+    file.metadata().map(|status| (status.dev(), status.ino()))
+}
+
+#[cfg(not(unix))]
+fn identity(_: &File) -> io::Result<(u64, u64)> {
+    Ok((0, 0))
+}
