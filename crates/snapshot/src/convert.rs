@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use memgauge_trace::{
-    Block, Device, DeviceKind, Events, Lane, Segment, StackId, Steps, Trace, stat,
+    Block, Device, DeviceKind, Events, Lane, Segment, StackId, Steps, Trace, fact, stat,
 };
 
 use crate::Error;
@@ -39,8 +39,14 @@ pub fn trace(heap: Heap, root: Value) -> Result<Trace, Error> {
             }
         }
     }
-    let Heap { stacks, lanes, .. } = reader.heap;
-    Ok(Trace { stacks, lanes, devices, steps, ..Trace::default() })
+    let heap = reader.heap;
+    let settings = heap.as_bytes(heap.get(heap.get(root, Key::AllocatorSettings), Key::AllocConf));
+    let settings = settings.map(|text| String::from_utf8_lossy(text).into_owned());
+    let facts = settings
+        .map(|text| ((None, fact::ALLOCATOR_SETTINGS.to_owned()), text))
+        .into_iter()
+        .collect();
+    Ok(Trace { stacks: heap.stacks, lanes: heap.lanes, devices, steps, facts, ..Trace::default() })
 }
 
 struct Reader {

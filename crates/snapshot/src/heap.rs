@@ -227,7 +227,7 @@ impl Heap {
         let optional = |key| self.as_int(field(key)).unwrap_or(0);
         let size = || self.as_size(field(Key::Size)).ok_or(Key::Size);
         let (address, size) = match action {
-            Action::Marker => (0, 0),
+            Action::Snapshot | Action::Annotate => (optional(Key::Addr), optional(Key::Size)),
             Action::Oom => (optional(Key::DeviceFree), size()?),
             _ => (required(Key::Addr)?, size()?),
         };
@@ -384,6 +384,9 @@ fn frame_kind(file: &str) -> FrameKind {
         "c", "cc", "cpp", "cxx", "cu", "cuh", "h", "hh", "hpp", "hip", "inc", "o", "S", "so",
         "tcc", "dll", "pyd", "rs",
     ];
+    if file == FrameView::AUTOGRAD_FILE {
+        return FrameKind::AutogradNode;
+    }
     let name = file.rsplit(['/', '\\']).next().unwrap_or(file);
     let extension = name.rsplit_once('.').map_or("", |parts| parts.1);
     let native = matches!(name, "" | "??" | "<invalid>" | "<artificial>")

@@ -46,7 +46,7 @@ pub fn rewind(device: Device, dump: Dump) -> DeviceTrace {
                 let expandable = action == Action::SegmentUnmap;
                 state.segments.insert(address, Segment { size, lane, expandable });
             }
-            Action::Marker | Action::Oom => {}
+            Action::Snapshot | Action::Annotate | Action::Oom => {}
         }
     }
     state.usage.reserved = reserved.clamp(0, u64::MAX.into()) as u64;

@@ -1,4 +1,4 @@
-//! Reads the memory snapshots that PyTorch writes, as a pickle, as JSON or inside an HTML page.
+//! PyTorch's memory snapshots: read from a pickle, JSON or an HTML page, and written as a pickle.
 //!
 //! Files are untrusted. Nothing in one is ever run, and each refusal names its cause.
 
@@ -12,6 +12,7 @@ mod pickle;
 mod sniff;
 mod value;
 mod words;
+mod write;
 
 use std::io::Read;
 
@@ -19,6 +20,12 @@ pub use error::Error;
 use heap::Heap;
 use memgauge_trace::Trace;
 use sniff::Format;
+pub use write::{save, write};
+
+/// Whether a file that starts with these bytes, of which 512 are enough, holds a model's weights.
+pub fn is_checkpoint(start: &[u8]) -> bool {
+    matches!(sniff::format(start), Err(Error::Checkpoint(_)))
+}
 
 /// Reads a snapshot in one pass. Its format is told from its first bytes.
 pub fn read(mut input: impl Read) -> Result<Trace, Error> {

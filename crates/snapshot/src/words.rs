@@ -34,6 +34,7 @@ words!(Key {
     DeviceTraces = "device_traces",
     AllocatorSettings = "allocator_settings",
     ExternalAnnotations = "external_annotations",
+    AllocConf = "PYTORCH_CUDA_ALLOC_CONF",
     Stage = "stage",
     Device = "device",
     Address = "address",
@@ -61,7 +62,7 @@ pub const ACTIONS: &[(&str, Action)] = &[
     ("segment_map", Action::SegmentMap),
     ("segment_unmap", Action::SegmentUnmap),
     ("oom", Action::Oom),
-    ("snapshot", Action::Marker),
-    ("workspace_snapshot", Action::Marker),
-    ("annotate", Action::Marker),
+    ("snapshot", Action::Snapshot),
+    ("workspace_snapshot", Action::Snapshot),
+    ("annotate", Action::Annotate),
 ];

@@ -17,6 +17,11 @@ coded_enum! {
 }
 
 impl DeviceKind {
+    /// The family that PyTorch calls `name`.
+    pub fn named(name: &str) -> Option<Self> {
+        (0..).map_while(Self::from_code).find(|kind| kind.name() == name)
+    }
+
     /// PyTorch's name for the family.
     pub fn name(self) -> &'static str {
         match self {

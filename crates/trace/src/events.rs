@@ -17,10 +17,12 @@ coded_enum! {
         SegmentMap = 5,
         /// It unmapped such pages.
         SegmentUnmap = 6,
-        /// An entry that moves no memory, such as the note that a snapshot was taken.
-        Marker = 7,
+        /// A snapshot was taken. No memory moves.
+        Snapshot = 7,
         /// A request failed. The event's address is the device's free bytes, or 0 if unknown.
         Oom = 8,
+        /// The job attached a remark to a block. No memory moves.
+        Annotate = 9,
     }
 }
 

@@ -17,7 +17,9 @@ pub use metadata::{Metadata, Rank};
 pub use stacks::{Frame, FrameId, FrameKind, FrameView, StackId, Stacks, StringId};
 pub use state::{Block, Segment, Segments, State, Usage};
 pub use steps::{GcPause, Series, Steps, stat};
-pub use trace::{CaptureInfo, DeviceTrace, Ending, Origin, Outcome, Start, Stretch, Totals, Trace};
+pub use trace::{
+    CaptureInfo, DeviceTrace, Ending, Origin, Outcome, Start, Stretch, Totals, Trace, fact,
+};
 
 /// An insertion-ordered set whose indices serve as handles.
 pub type Interner<T> = indexmap::IndexSet<T, foldhash::fast::RandomState>;

@@ -24,6 +24,8 @@ coded_enum! {
         Python = 0,
         /// C or C++.
         Native = 1,
+        /// A node of a backward pass. What is outside it is the code that started the pass.
+        AutogradNode = 2,
     }
 }
 
@@ -61,6 +63,14 @@ impl<'a> FrameView<'a> {
     /// A Python frame with no known scope.
     pub fn python(file: &'a str, name: &'a str, line: u32) -> Self {
         Self { kind: FrameKind::Python, file, scope: "", name, line }
+    }
+
+    /// The file of an autograd node's frame.
+    pub const AUTOGRAD_FILE: &'static str = "<autograd>";
+
+    /// The frame of the autograd node called `name`.
+    pub fn autograd_node(name: &'a str) -> Self {
+        Self { kind: FrameKind::AutogradNode, ..Self::python(Self::AUTOGRAD_FILE, name, 0) }
     }
 
     /// The name with its scope, as in `LlamaMLP.forward`.

@@ -26,7 +26,7 @@ impl Usage {
             Action::SegmentFree | Action::SegmentUnmap => {
                 self.reserved = self.reserved.saturating_sub(size);
             }
-            Action::FreeRequested | Action::Marker | Action::Oom => {}
+            Action::FreeRequested | Action::Snapshot | Action::Annotate | Action::Oom => {}
         }
         if !device.caches() {
             self.reserved = self.requested;
@@ -161,7 +161,7 @@ impl State {
                 self.segments.insert(address, Segment { size, lane, expandable });
             }
             Action::SegmentFree | Action::SegmentUnmap => self.segments.remove(address, size),
-            Action::Marker | Action::Oom => {}
+            Action::Snapshot | Action::Annotate | Action::Oom => {}
         }
     }
 }

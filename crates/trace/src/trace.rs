@@ -1,6 +1,24 @@
+use std::collections::BTreeMap;
+
 use crate::{
     Device, Events, GcPause, Lanes, Metadata, Rank, Stacks, State, Steps, Usage, coded_enum,
 };
+
+/// The keys of [`Trace::facts`].
+pub mod fact {
+    /// A device's product name.
+    pub const NAME: &str = "name";
+    /// A device's bytes in all.
+    pub const CAPACITY: &str = "capacity";
+    /// The bytes that a simulated device set aside for what is not simulated.
+    pub const OVERHEAD: &str = "overhead";
+    /// The text of `PYTORCH_ALLOC_CONF`, or of its older names.
+    pub const ALLOCATOR_SETTINGS: &str = "allocator_settings";
+    /// Why events are missing, where a peak may be missing with them.
+    pub const GAP: &str = "gap";
+    /// Starts the key of each sentence that is meant for the report.
+    pub const NOTE_PREFIX: &str = "note/";
+}
 
 /// One process's memory.
 #[derive(Debug, Clone, Default)]
@@ -19,9 +37,16 @@ pub struct Trace {
     pub steps: Steps,
     /// Runs of Python's collector, oldest first.
     pub gc_pauses: Vec<GcPause>,
+    /// What was learned on the way, of a device or of the process. See [`fact`].
+    pub facts: BTreeMap<(Option<Device>, String), String>,
 }
 
 impl Trace {
+    /// One of [`Self::facts`].
+    pub fn fact(&self, device: Option<Device>, key: &str) -> Option<&str> {
+        self.facts.get(&(device, key.to_owned())).map(String::as_str)
+    }
+
     /// What only a capture knows.
     pub fn capture(&self) -> Option<&CaptureInfo> {
         match &self.origin {

@@ -1,7 +1,7 @@
 //! A streaming, data-only pickle reader. It imports nothing and calls nothing.
 
 mod machine;
-mod op;
+pub mod op;
 mod operand;
 mod shortcut;
 

@@ -124,6 +124,9 @@ impl Assembler {
                     trace.gc_pauses.push(pause);
                 }
             }
+            Record::Fact(device, key, value) => {
+                _ = trace.facts.insert((device, key.into()), value.into())
+            }
             Record::End(outcome) => self.outcome = Some(outcome),
         }
         Some(())

@@ -71,12 +71,14 @@ impl<'a> Decoder<'a> {
                 Segment { size: body.varint()?, lane, expandable: body.flag()? },
             ),
             tag::STAT => {
-                let owner = match body.narrow::<u16>()?.checked_sub(1) {
-                    Some(code) => Some(device(code)?),
-                    None => None,
-                };
-                let value = body.varint()?;
+                let (owner, value) = (owner(&mut body)?, body.varint()?);
                 Record::Stat(owner, body.text()?, value)
+            }
+            tag::FACT => {
+                let owner = owner(&mut body)?;
+                let text = body.text()?;
+                let (key, value) = text.split_once('=').unwrap_or((text, ""));
+                Record::Fact(owner, key, value)
             }
             tag::STEP => Record::Step(StepRecord {
                 number: body.varint()?,
@@ -107,7 +109,7 @@ impl<'a> Iterator for Decoder<'a> {
             }
             let len = self.cursor.narrow()?;
             let body = Cursor(self.cursor.take(len)?);
-            if tag <= tag::END {
+            if tag <= tag::LAST_KNOWN {
                 return self.other(tag, body);
             }
         }
@@ -117,6 +119,11 @@ impl<'a> Iterator for Decoder<'a> {
 fn device(code: u16) -> Option<Device> {
     let [kind, index] = code.to_be_bytes();
     Some(Device { kind: DeviceKind::from_code(kind)?, index })
+}
+
+/// A device, or within `Some(None)` the process.
+fn owner(body: &mut Cursor<'_>) -> Option<Option<Device>> {
+    body.narrow::<u16>()?.checked_sub(1).map_or(Some(None), |code| device(code).map(Some))
 }
 
 fn usage(body: &mut Cursor<'_>) -> Option<Usage> {
@@ -163,6 +170,7 @@ mod tests {
                 collected: c,
             }),
             11 => Record::End(Outcome::Raised),
+            22 => Record::Fact(odd.then_some(device), "key", "a=b"),
             _ => {
                 let action = Action::from_code(kind - 12).unwrap();
                 Record::Event(Event { action, address: a, size: b, stack, lane, time_us: c })
@@ -179,7 +187,7 @@ mod tests {
 
         #[test]
         fn bytes_cut_anywhere_give_exactly_the_whole_records(
-            seeds in prop::collection::vec((0..21u8, [number(), number(), number()]), 0..24)
+            seeds in prop::collection::vec((0..23u8, [number(), number(), number()]), 0..24)
         ) {
             let records: Vec<_> = seeds.into_iter().map(|(kind, n)| record(kind, n)).collect();
             let (mut encoder, mut bytes, mut ends) = (Encoder::default(), Vec::new(), Vec::new());

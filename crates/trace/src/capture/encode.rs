@@ -69,6 +69,7 @@ impl Encoder {
 
     fn other(&mut self, record: Record<'_>) {
         let code = |device: Device| u64::from(device.kind as u8) << 8 | u64::from(device.index);
+        let owner = |device: Option<Device>| device.map_or(0, |it| code(it) + 1);
         match record {
             Record::Event(event) => self.event(event),
             Record::Begin { stretch, position } => {
@@ -109,7 +110,10 @@ impl Encoder {
                 self.fields(tag::SEGMENT, &[address, segment.size, segment.expandable.into()], "");
             }
             Record::Stat(device, name, value) => {
-                self.fields(tag::STAT, &[device.map_or(0, |it| code(it) + 1), value], name);
+                self.fields(tag::STAT, &[owner(device), value], name);
+            }
+            Record::Fact(device, key, value) => {
+                self.fields(tag::FACT, &[owner(device)], &format!("{key}={value}"));
             }
             Record::Step(step) => {
                 self.fields(tag::STEP, &[step.number, step.time_us, step.manual.into()], "");

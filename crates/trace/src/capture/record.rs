@@ -68,6 +68,8 @@ pub enum Record<'a> {
     Step(StepRecord),
     /// A run of Python's collector.
     GcPause(GcPause),
+    /// A key and its value, for a device or for the process. A later one replaces an earlier.
+    Fact(Option<Device>, &'a str, &'a str),
     /// Ends the recording.
     End(Outcome),
 }
@@ -91,6 +93,8 @@ pub(super) mod tag {
     pub const STEP: u8 = 0x89;
     pub const GC_PAUSE: u8 = 0x8a;
     pub const END: u8 = 0x8b;
+    pub const FACT: u8 = 0x8c;
+    pub const LAST_KNOWN: u8 = FACT;
 }
 
 /// The event before, which the next is written relative to.
