@@ -30,7 +30,9 @@ wheel: $(VENV)/ready
 	$(BIN)/maturin build --locked --release --interpreter $(BIN)/python --out dist
 
 bench: install
+	$(BIN)/python benchmarks/read_snapshot.py
 	$(BIN)/python benchmarks/record_cpu.py
+	$(BIN)/python benchmarks/record_cuda.py
 
 # make test-pythons PYTHONS="python3.10 python3.14" [TORCH=torch==2.4.1]
 test-pythons: wheel

@@ -1,7 +1,8 @@
 """The whole `memgauge report` process against a bare `pickle.load` with the collector off.
 
-    python benchmarks/read_snapshot.py SNAPSHOT.pickle
+    python benchmarks/read_snapshot.py [SNAPSHOT.pickle]
 
+With no file named, PyTorch writes one of 100 steps of a 1B Llama on the simulated GPU.
 The peer skips freeing what it has loaded, and both read the file from the page cache.
 """
 
@@ -9,8 +10,11 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
+
+import simulated
 
 ROUNDS = 9
 LOAD = """
@@ -49,5 +53,26 @@ def main(path):
     print(f"{median:.1f}x as fast ({best:.1f}x by the bests), in {1 / memory:.0%} of the memory")
 
 
+def record(path):
+    import llama_1b
+    import torch
+
+    torch.cuda.memory._record_memory_history(stacks="python")
+    step = llama_1b.build()
+    for _ in range(100):
+        step()
+    torch.cuda.memory._dump_snapshot(path)
+    print(len(torch.cuda.memory._snapshot()["device_traces"][0]))
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    match sys.argv[1:]:
+        case ["--record", path]:
+            record(path)
+        case [path]:
+            main(path)
+        case _:
+            with tempfile.TemporaryDirectory() as folder:
+                path = os.path.join(folder, "snapshot.pickle")
+                print(f"{simulated.run(__file__, '--record', path):,} events")
+                main(path)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -17,7 +18,7 @@ MiB = 1 << 20
 # `update()` is one cheap optimizer update.
 PRELUDE = """\
 import os, signal, sys, time, torch
-def spike(mib): return torch.empty(mib << 20, dtype=torch.uint8)
+def spike(mib, device="cpu"): return torch.empty(mib << 20, dtype=torch.uint8, device=device)
 def update(): torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).step()
 """
 
@@ -69,6 +70,10 @@ class Job:
         self.script.write_text(prelude + textwrap.dedent(source))
         return self
 
+    def copy(self, name):
+        """Takes a script from `tests/jobs`."""
+        return self.write((ROOT / "tests/jobs" / name).read_text(), prelude="")
+
     def line(self, text):
         """The number of the one line that has `text`."""
         lines = self.script.read_text().splitlines()
@@ -78,6 +83,12 @@ class Job:
     def run(self, *options, arguments=(), code=0, **keywords):
         """Runs it under `memgauge run`."""
         return self.check(code, [MEMGAUGE, "run", *options, "job.py", *arguments], **keywords)
+
+    def dry_run(self, *options, arguments=(), code=0, **keywords):
+        """Runs it on a simulated H100, unless the options name another GPU."""
+        gpu = [] if "--gpu" in options else ["--gpu", "h100"]
+        command = [MEMGAUGE, "dry-run", *gpu, *options, "job.py", *arguments]
+        return self.check(code, command, **keywords)
 
     def python(self, *arguments, code=0, **keywords):
         """Runs it under plain `python`."""
@@ -99,10 +110,17 @@ class Job:
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
+            # A shell ignores this in what it starts in the background, which may be these tests.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
     def report(self):
         return report(self.out)
+
+    def gpu(self):
+        """The report of the one GPU."""
+        (device,) = (it for it in self.report()["devices"] if it["device_type"] == "cuda")
+        return device
 
     def captures(self):
         return sorted(self.out.iterdir())

@@ -92,7 +92,10 @@ def test_a_disk_that_is_slow_to_make_the_file_costs_events_but_not_the_figures(j
     found = job.report()
     (device,) = found["devices"]
     assert (device["peak_requested_bytes"], device["events"]) == (45 * MiB, 3)
-    assert device["holders"][0]["site"]["line"] == job.line("kept")
+    assert (device["holders"][0]["site"]["function"], device["holders"][0]["bytes"]) == (
+        "spike",
+        5 * MiB,
+    )
     assert kinds(found) == ["truncated"]
 
 

@@ -189,5 +189,7 @@ def test_recorded_stacks_equal_pythons_own(tmp_path, scenario):
     recorded = {
         size: trace["stacks"][stack] for _, _, size, _, stack in allocations if size >= 100_000
     }
+    for stack in recorded.values():
+        stack[:] = (frame for frame in stack if frame[0] != "<autograd>")
     assert len(recorded) > 0
     assert recorded == probe.expected

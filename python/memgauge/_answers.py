@@ -45,6 +45,15 @@ class Oom:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Fit:
+    """The verdict of a dry run. `fits` is None if the job stopped for another reason."""
+
+    fits: bool | None
+    overhead_bytes: int
+    spare_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class DevicePeak:
     """One device of one process, at its peak of requested bytes."""
 
@@ -62,6 +71,9 @@ class DeviceReport(DevicePeak):
     """One device of one process, over the whole recording. It lists only the largest holders."""
 
     simulated: bool
+    name: str | None
+    capacity_bytes: int | None
+    fit: Fit | None
     steps: int
     events: int
     peak_reserved_bytes: int

@@ -38,11 +38,35 @@ def _checks() -> Iterator[Check]:
     doubt = _proofs.doubt_about_cpu_hooks()
     counted = "live tensors are only counted between steps"
     yield "cpu_recording", not doubt, _either(doubt, "every allocation is heard", counted)
+    cuda = (torch.version.cuda or "").split(".")[0]
+    if sys.platform != "linux":
+        yield "dry_run", False, "it works only on Linux"
+    elif cuda in ("12", "13"):
+        yield "dry_run", True, f"torch is built for CUDA {torch.version.cuda}"
+    else:
+        yield "dry_run", False, "it needs torch's build for CUDA 12 or 13, which runs with no GPU"
+    yield "accelerators", *_try_accelerators()
     yield "capture_file", *_try_a_capture()
 
 
 def _either(doubt: str | None, working: str, otherwise: str) -> str:
     return f"{doubt}, so {otherwise}" if doubt else working
+
+
+def _try_accelerators() -> tuple[bool, str]:
+    from memgauge._accelerators import KINDS, Accelerator
+
+    for accelerator in filter(None, map(Accelerator.find, KINDS)):
+        if accelerator.module.is_available():
+            accelerator.module.init()
+            names = [name for name, _ in accelerator.devices()]
+            found = f"{len(names)} x {names[0]}"
+            if not accelerator.is_nvidia:
+                return accelerator.has_history, f"{found}, for which torch's own history is needed"
+            doubt = _proofs.doubt_about_stacks() or accelerator.attach_tracker()
+            how = _either(doubt, "every event is heard", "torch's slower history is used")
+            return not doubt, f"{found}; {how}"
+    return False, "torch finds none, so only the CPU is recorded"
 
 
 def _try_a_capture() -> tuple[bool, str]:

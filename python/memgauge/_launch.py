@@ -21,6 +21,10 @@ def begin() -> None:
     """Called once torch has been imported."""
     with harmless("start recording"):
         if launch := _native.claim_launch():
+            if launch.scratch is not None:
+                from memgauge import _dry_run
+
+                _dry_run.begin(launch.scratch)
             Follower(launch).begin()
 
 
@@ -62,7 +66,12 @@ class Follower(_milestones.Listener):
         self._waiting = False
         launch = self._launch
         self._recording = recorder.open(
-            launch.folder, launch.size_cap, launch=launch.id, rank=rank, fresh=fresh
+            launch.folder,
+            launch.size_cap,
+            launch.cpp_stacks,
+            launch=launch.id,
+            rank=rank,
+            fresh=fresh,
         )
         if launch.steps:
             self._recording.on_step = self._end_at_limit

@@ -47,6 +47,7 @@ def missing() -> list[str]:
         ]
     if doubt := doubt_about_stacks():
         return [
-            f"Python stacks are missing, because {doubt}. Allocations are recorded without them."
+            f"Python stacks are missing on the CPU, because {doubt}. Allocations are recorded "
+            "without them."
         ]
     return []

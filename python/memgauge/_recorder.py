@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from memgauge import _milestones, _native, _proofs, _torch
+from memgauge._feeds import Feeds
 from memgauge._guard import harmless
 
 # Where tensors have to be counted, that may take about this share of the job's time.
@@ -37,7 +38,10 @@ class Recording:
     on_step: Callable[[int], None] | None = None
 
     def step(self) -> dict[str, float]:
-        return recorder.step(manual=True).get(self, {})
+        step = recorder.step(manual=True).get(self.handle)
+        if step is None:
+            return {}
+        return recorder.feeds.metrics(*step.accelerator) if step.accelerator else step.cpu_metrics()
 
     def release(self, error: BaseException | None) -> None:
         self.users -= 1
@@ -50,6 +54,7 @@ class Recorder(_milestones.Listener):
         self._recordings: dict[Path, Recording] = {}
         self._lock = threading.RLock()
         self._next_count = 0.0
+        self.feeds = Feeds()
         atexit.register(self._close_all)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_all)
@@ -58,6 +63,7 @@ class Recorder(_milestones.Listener):
         self,
         folder: Path,
         size_cap: int,
+        cpp_stacks: bool,
         *,
         launch: str | None = None,
         rank: tuple[int, int | None] | None = None,
@@ -79,6 +85,7 @@ class Recorder(_milestones.Listener):
                     handle = _native.Recording(folder, facts, rank, launch is not None, live)
                 self._recordings[folder] = Recording(folder, handle)
                 self._hook()
+                self.feeds.follow(cpp_stacks)
             self._recordings[folder].users += 1
             return self._recordings[folder]
 
@@ -88,21 +95,21 @@ class Recorder(_milestones.Listener):
                 return
             with harmless("count tensors"):
                 self._count_tensors(now=True)
+            self.feeds.catch_up(closing=True)
             del self._recordings[recording.folder]
             if not self._recordings:
+                self.feeds.stop()
                 self._unhook()
         recording.handle.stop(outcome)
 
-    def step(self, manual: bool) -> dict[Recording, dict[str, float]]:
+    def step(self, manual: bool) -> dict[_native.Recording, _native.Step]:
         self._count_tensors(now=False)
-        results = _native.step(manual)
-        metrics = {}
+        self.feeds.catch_up(closing=False)
+        steps = _native.step(manual)
         for recording in list(self._recordings.values()):
-            if result := results.get(recording.handle):
-                number, metrics[recording] = result
-                if recording.on_step:
-                    recording.on_step(number)
-        return metrics
+            if recording.on_step and recording.handle in steps:
+                recording.on_step(steps[recording.handle].number)
+        return steps
 
     def optimizer_updated(self) -> None:
         self.step(manual=False)
@@ -145,6 +152,7 @@ class Recorder(_milestones.Listener):
         """In a forked child. The native side has let go of the parent's files already."""
         self._recordings = {}
         self._lock = threading.RLock()
+        self.feeds.abandon()
         self._unhook()
 
 

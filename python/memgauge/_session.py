@@ -6,7 +6,7 @@ import importlib
 import os
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from memgauge import _native
 from memgauge._guard import harmless
@@ -26,14 +26,19 @@ class Session:
     ```
 
     Give every rank the same folder: each process makes a file of its own. `max_size` bounds that
-    file, in bytes or as text like "256MiB".
+    file, in bytes or as text like "256MiB". `stacks="all"` adds C++ frames on an accelerator, at
+    a far higher cost.
 
     A bad argument raises here. After that nothing does: a failure prints one warning, and the job
     goes on.
     """
 
     def __init__(
-        self, out: str | os.PathLike[str], *, max_size: int | str = _native.DEFAULT_SIZE_CAP
+        self,
+        out: str | os.PathLike[str],
+        *,
+        max_size: int | str = _native.DEFAULT_SIZE_CAP,
+        stacks: Literal["python", "all"] = "python",
     ) -> None:
         if not isinstance(out, str | os.PathLike):
             raise TypeError(f"out must be the path of a folder, not {out!r}")
@@ -43,6 +48,9 @@ class Session:
             self._size_cap = _native.parse_size_cap(str(max_size))
         except ValueError as error:
             raise ValueError(f"max_size: {error}") from None
+        if stacks not in ("python", "all"):
+            raise ValueError(f'stacks must be "python" or "all", not {stacks!r}')
+        self._cpp_stacks = stacks == "all"
         self._out = Path(os.path.abspath(os.path.expanduser(out)))
         self._open = False
         self._recording: Recording | None = None
@@ -57,7 +65,7 @@ class Session:
             importlib.import_module("torch")
             from memgauge._recorder import recorder
 
-            self._recording = recorder.open(self._out, self._size_cap)
+            self._recording = recorder.open(self._out, self._size_cap, self._cpp_stacks)
         return self
 
     def step(self) -> dict[str, float]:

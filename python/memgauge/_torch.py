@@ -1,4 +1,4 @@
-"""All that we use of torch's private parts, and so all that can differ between its versions."""
+"""What we use of torch's private parts on any device. `_accelerators` has the rest."""
 
 from __future__ import annotations
 
@@ -114,15 +114,15 @@ def _uncompiled(function: Callable[..., None]) -> Callable[..., None]:
 
 def after_group_change(callback: Callable[[], None]) -> Undo:
     """Calls back when the default process group has been made or destroyed."""
-    return _after("torch.distributed.distributed_c10d", "_update_default_pg", callback)
+    return after_call("torch.distributed.distributed_c10d", "_update_default_pg", callback)
 
 
 def after_spawn(callback: Callable[[], None]) -> Undo:
     """Calls back in a process of `torch.multiprocessing.spawn`, before the user's function."""
-    return _after("torch.multiprocessing.spawn", "_prctl_pr_set_pdeathsig", callback)
+    return after_call("torch.multiprocessing.spawn", "_prctl_pr_set_pdeathsig", callback)
 
 
-def _after(module_name: str, name: str, callback: Callable[[], None]) -> Undo:
+def after_call(module_name: str, name: str, callback: Callable[[], None]) -> Undo:
     """Wraps a small private function, so that no traceback of the user's gains a frame of ours."""
     module = sys.modules.get(module_name)
     original = getattr(module, name, None)

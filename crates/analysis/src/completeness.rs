@@ -1,7 +1,7 @@
 //! Says what a trace does not know, and why.
 
 use memgauge_policy::size;
-use memgauge_trace::{CaptureInfo, DeviceTrace, Ending, Outcome, Start, Trace};
+use memgauge_trace::{CaptureInfo, DeviceTrace, Ending, Outcome, Start, Trace, fact};
 
 use crate::holders::Holder;
 use crate::{Finding, FindingKind, source};
@@ -69,6 +69,8 @@ impl Gaps {
         at_end: impl FnOnce() -> Option<(u64, Option<Holder>)>,
     ) -> Self {
         let mut gaps = Self { findings: Vec::new(), notes: info.metadata.missing.clone() };
+        let notes = trace.facts.iter().filter(|((_, key), _)| key.starts_with(fact::NOTE_PREFIX));
+        gaps.notes.extend(notes.map(|(_, note)| note.clone()));
         let place = match trace.steps.count() {
             0 => "before any step had finished".to_owned(),
             steps => format!("after step {steps}"),
@@ -86,7 +88,7 @@ impl Gaps {
                  The job went on unrecorded."
             )),
             Ending::Closed(Outcome::StepLimit) => {
-                gaps.notes.push(format!("--steps ended the job {place}."));
+                gaps.notes.push(format!("The job was stopped {place}; --steps sets when."));
             }
             Ending::Running => gaps.notes.push("The job is still running; this is its state so far.".into()),
             Ending::Abrupt => gaps.findings.push(killed(info, &place, at_end())),
@@ -109,6 +111,8 @@ impl Gaps {
                 "The capture is damaged, so its history ended early or has a gap. This is what passes \
                  its checksums: {kept} events."
             ));
+        } else if let Some(why) = trace.fact(None, fact::GAP) {
+            gaps.truncated(None, why.to_owned());
         } else if kept < all {
             let cause = if info.capped {
                 format!("to stay under its size cap of {}", size::format(info.metadata.size_cap))

@@ -97,7 +97,11 @@ pub fn group(holders: Vec<Holder>, grouping: Grouping) -> Vec<Holder> {
         if let (Grouping::File, Some(site)) = (grouping, &mut holder.site) {
             (site.line, site.function, site.code) = (None, None, None);
         }
-        let place = holder.site.as_ref().map(|site| (site.file.clone(), site.line));
+        // Autograd nodes have no lines, and are told apart by name.
+        let place = holder
+            .site
+            .as_ref()
+            .map(|it| (it.file.clone(), it.line.ok_or_else(|| it.function.clone())));
         groups
             .entry((holder.attribution, place))
             .and_modify(|sum| {

@@ -14,7 +14,7 @@ mod summary;
 
 pub use holders::{Attribution, Grouping, Holder};
 pub use report::{
-    DevicePeak, DeviceReport, FileReport, Finding, FindingKind, Oom, Peak, Report, SCHEMA,
+    DevicePeak, DeviceReport, FileReport, Finding, FindingKind, Fit, Oom, Peak, Report, SCHEMA,
     Unreadable,
 };
 pub use run::Run;

@@ -37,6 +37,12 @@ pub struct DeviceReport {
     pub device_index: u8,
     /// Whether it stood in for real hardware.
     pub simulated: bool,
+    /// Its product name, where the capture has it.
+    pub name: Option<String>,
+    /// Its memory in all, where the capture has it.
+    pub capacity_bytes: Option<u64>,
+    /// The verdict of a dry run.
+    pub fit: Option<Fit>,
     /// Finished steps.
     pub steps: u64,
     /// Entries of its trace.
@@ -74,6 +80,17 @@ impl DeviceReport {
             kind => format!("{kind}:{}", self.device_index),
         }
     }
+}
+
+/// Whether a job fits a simulated device.
+#[derive(Debug, Clone, Serialize)]
+pub struct Fit {
+    /// `None` if the job stopped for another reason.
+    pub fits: Option<bool>,
+    /// What was allowed for the CUDA context and NCCL.
+    pub overhead_bytes: u64,
+    /// The capacity, less that and the reserved peak.
+    pub spare_bytes: u64,
 }
 
 /// A request that failed.

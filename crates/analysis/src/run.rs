@@ -1,7 +1,8 @@
 use memgauge_trace::Interner;
 
 use crate::{
-    DevicePeak, DeviceReport, Grouping, Peak, Report, SCHEMA, Summary, Unreadable, holders,
+    DevicePeak, DeviceReport, FileReport, Grouping, Peak, Report, SCHEMA, Summary, Unreadable,
+    holders,
 };
 
 /// How many holders a report lists for each device. `peak` lists them all.
@@ -45,6 +46,17 @@ impl Run {
     /// Every device with all of its holders.
     pub fn devices(&self) -> impl Iterator<Item = &DeviceReport> {
         self.summaries.iter().flat_map(|summary| &summary.devices)
+    }
+
+    /// The file of `rank`, or else that of the worst device.
+    pub fn file_of(&self, rank: Option<u32>) -> Option<&FileReport> {
+        let mut files = self.summaries.iter().map(|it| &it.file);
+        let mut by_device =
+            self.summaries.iter().flat_map(|it| it.devices.iter().map(|_| &it.file));
+        match rank {
+            Some(rank) => files.find(|file| file.rank == rank),
+            None => self.worst().and_then(|place| by_device.nth(place)).or(files.next()),
+        }
     }
 
     /// For each of [`Self::devices`], its file, where ranks would not tell the files apart.

@@ -11,7 +11,7 @@ use crate::source::Sources;
 pub struct Site {
     /// The file, as the job named it.
     pub file: String,
-    /// The line, or `None` for a whole file.
+    /// The line, or `None` for a whole file or an autograd node.
     pub line: Option<u32>,
     /// The function, with its class where that is known.
     pub function: Option<String>,
@@ -22,9 +22,11 @@ pub struct Site {
 /// Whose code a frame is, from the least to the most telling.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Owner {
-    /// Not Python.
+    /// C++.
     Nobody,
     Torch,
+    /// An autograd node, which says more than the frames of torch around it.
+    Node,
     Library,
     User,
 }
@@ -66,7 +68,7 @@ impl<'a> Sites<'a> {
         let frame = self.trace.stacks.frame(frame);
         Site {
             file: frame.file.to_owned(),
-            line: Some(frame.line),
+            line: Some(frame.line).filter(|_| frame.kind != FrameKind::AutogradNode),
             function: Some(frame.function()),
             code: self.sources.line(frame.file, frame.line),
         }
@@ -79,8 +81,10 @@ impl<'a> Sites<'a> {
 
 /// A snapshot may come from any machine, so this goes mostly by the look of the path.
 fn owner(frame: FrameView<'_>, library_roots: &[String]) -> Owner {
-    if frame.kind != FrameKind::Python {
-        return Owner::Nobody;
+    match frame.kind {
+        FrameKind::Python => {}
+        FrameKind::Native => return Owner::Nobody,
+        FrameKind::AutogradNode => return Owner::Node,
     }
     let path = frame.file.replace('\\', "/");
     let parts: Vec<&str> = path.split('/').collect();

@@ -1,10 +1,10 @@
 use memgauge_policy::size;
-use memgauge_trace::{DeviceTrace, Ending, Outcome, Trace};
+use memgauge_trace::{DeviceTrace, Ending, Outcome, Trace, fact};
 
 use crate::completeness::Gaps;
 use crate::scan::{Scan, scan};
 use crate::site::Sites;
-use crate::{DeviceReport, FileReport, Oom, holders};
+use crate::{DeviceReport, FileReport, Fit, Oom, holders};
 
 /// All that the commands say of one process. Ranks and the path are filled in by [`crate::Run`].
 #[derive(Debug)]
@@ -68,7 +68,11 @@ fn device(
     sites: &mut Sites<'_>,
 ) -> DeviceReport {
     let (highest, highest_bytes) = scan.highest;
-    DeviceReport {
+    let number = |device, key| trace.fact(device, key)?.parse::<u64>().ok();
+    let mut report = DeviceReport {
+        name: trace.fact(Some(history.device), fact::NAME).map(str::to_owned),
+        capacity_bytes: number(Some(history.device), fact::CAPACITY),
+        fit: None,
         rank: 0,
         pid: pid(trace),
         device_type: history.device.kind.name(),
@@ -99,5 +103,18 @@ fn device(
         }),
         timeline: scan.timeline.clone(),
         holders: holders::of(&highest.state(history), sites),
+    };
+    if let (true, Some(capacity), Some(overhead_bytes)) =
+        (history.simulated, report.capacity_bytes, number(None, fact::OVERHEAD))
+    {
+        let ending = trace.capture().map(|info| info.ending);
+        let came_through =
+            matches!(ending, Some(Ending::Closed(Outcome::Finished | Outcome::StepLimit)));
+        let fits =
+            if report.fatal_oom().is_some() { Some(false) } else { came_through.then_some(true) };
+        let spare_bytes =
+            capacity.saturating_sub(overhead_bytes).saturating_sub(scan.peak.reserved);
+        report.fit = Some(Fit { fits, overhead_bytes, spare_bytes });
     }
+    report
 }

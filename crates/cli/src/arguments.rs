@@ -1,16 +1,21 @@
 //! The command line.
 
 use std::ffi::OsString;
-use std::num::NonZeroU64;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use memgauge_analysis::Grouping;
+use memgauge_policy::gpu::{GPUS, Gpu};
 use memgauge_policy::size;
 
-use crate::run::{self, Target};
+use crate::export;
+use crate::run::{self, Simulation, Target};
+
+/// The optimizer's state appears in the first step, the peak in the second, and the third confirms it.
+const DRY_RUN_STEPS: Option<NonZeroU64> = NonZeroU64::new(3);
 
 /// Records and explains the memory of PyTorch training.
 #[derive(Parser)]
@@ -27,6 +32,18 @@ enum Subcommands {
         memgauge run [OPTIONS] -m MODULE [ARGS]...\n       \
         memgauge run [OPTIONS] -- COMMAND [ARGS]...")]
     Run(RunArguments),
+    /// Run a job on a simulated GPU for three steps, and say whether it fits
+    #[command(
+        override_usage = "memgauge dry-run --gpu <GPU> [OPTIONS] SCRIPT.py [ARGS]...\n       \
+        memgauge dry-run --gpu <GPU> [OPTIONS] -m MODULE [ARGS]...\n       \
+        memgauge dry-run --gpu <GPU> [OPTIONS] -- COMMAND [ARGS]..."
+    )]
+    DryRun {
+        #[command(flatten)]
+        gpu: GpuArguments,
+        #[command(flatten)]
+        run: RunArguments,
+    },
     #[command(flatten)]
     Other(Command),
 }
@@ -53,6 +70,8 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Write a trace in another tool's format
+    Export(export::Options),
     /// Say what works in this environment, and why the rest does not
     Doctor {
         #[command(flatten)]
@@ -73,14 +92,46 @@ struct RunArguments {
     #[arg(long, value_name = "DIR", default_value = "memgauge-out")]
     out: PathBuf,
     /// End the job after this many steps
-    #[arg(long, value_name = "N", value_parser = positive)]
+    #[arg(long, value_name = "N", value_parser = positive::<NonZeroU64>)]
     steps: Option<NonZeroU64>,
     /// The most disk space that each capture may take
     #[arg(long, value_name = "SIZE", default_value = size::DEFAULT_CAP, value_parser = size::parse_cap)]
     max_size: u64,
+    /// With `all`, stacks on an accelerator have C++ frames too, at a far higher cost
+    #[arg(long, default_value = "python", value_parser = ["python", "all"])]
+    stacks: String,
 }
 
-fn positive(text: &str) -> Result<NonZeroU64, &'static str> {
+#[derive(Args)]
+struct GpuArguments {
+    #[arg(long, value_parser = Gpu::named, help = format!("The GPU: {}", GPUS.map(|it| it.id).join(", ")))]
+    gpu: Gpu,
+    /// The memory of each GPU, in place of the model's own
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    capacity: Option<u64>,
+    /// What to allow for the CUDA context and NCCL [default: 600MiB, and 1.5GiB more with several ranks]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    overhead: Option<u64>,
+    /// Play one rank of a job of this many
+    #[arg(long, value_name = "N", value_parser = positive::<NonZeroU32>)]
+    world_size: Option<NonZeroU32>,
+    /// The rank to play
+    #[arg(long, value_name = "R", default_value = "0")]
+    rank: u32,
+    /// How many GPUs the machine has [default: one for each rank, up to 8]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=16))]
+    devices: Option<u32>,
+}
+
+impl From<GpuArguments> for Simulation {
+    fn from(arguments: GpuArguments) -> Self {
+        let GpuArguments { mut gpu, capacity, overhead, world_size, rank, devices } = arguments;
+        gpu.capacity = capacity.unwrap_or(gpu.capacity);
+        Self { gpu, overhead, devices: devices.and_then(NonZeroU32::new), world_size, rank }
+    }
+}
+
+fn positive<T: std::str::FromStr>(text: &str) -> Result<T, &'static str> {
     text.trim().parse().map_err(|_| "it must be a whole number, 1 or more")
 }
 
@@ -93,23 +144,26 @@ pub fn parse(mut arguments: Vec<OsString>) -> Result<Command, clap::Error> {
     let mut definition = Arguments::command();
     definition.build();
     let subcommand = arguments.first().and_then(|name| definition.find_subcommand(name));
-    let job = match subcommand.filter(|it| it.get_name() == "run") {
+    let job = match subcommand.filter(|it| matches!(it.get_name(), "run" | "dry-run")) {
         Some(subcommand) => arguments.split_off(job_start(subcommand, &arguments)),
         None => Vec::new(),
     };
-    match Arguments::try_parse_from(arguments)?.command {
-        Subcommands::Other(command) => Ok(command),
-        Subcommands::Run(RunArguments { out, steps, max_size }) => {
-            let target = Target::parse(job).ok_or_else(|| {
-                let mut usage = subcommand.unwrap_or(&definition).clone();
-                usage.error(
-                    ErrorKind::MissingRequiredArgument,
-                    "name a script, a module or a command to run",
-                )
-            })?;
-            Ok(Command::Run(run::Options { out, steps, max_size, target }))
-        }
-    }
+    let (RunArguments { out, steps, max_size, stacks }, simulation) =
+        match Arguments::try_parse_from(arguments)?.command {
+            Subcommands::Other(command) => return Ok(command),
+            Subcommands::Run(run) => (run, None),
+            Subcommands::DryRun { gpu, run } => {
+                (RunArguments { steps: run.steps.or(DRY_RUN_STEPS), ..run }, Some(gpu.into()))
+            }
+        };
+    let target = Target::parse(job).ok_or_else(|| {
+        let mut usage = subcommand.unwrap_or(&definition).clone();
+        usage.error(
+            ErrorKind::MissingRequiredArgument,
+            "name a script, a module or a command to run",
+        )
+    })?;
+    Ok(Command::Run(run::Options { out, steps, max_size, stacks, target, simulation }))
 }
 
 /// Where our options end. All that follows is the job's, exactly as typed, even `--` and `--help`,

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod doctor;
+mod export;
 mod load;
 mod python;
 mod run;
@@ -48,6 +49,7 @@ fn dispatch(command: Command, python: Option<Python>) -> Result<u8> {
             true => json(&run.peak(by)),
             false => Ok(text::peak(run, by)),
         }),
+        Command::Export(options) => export::run(options),
         Command::Doctor { format } => {
             let checkup = doctor::examine(Python::or_find(python));
             print(&if format.json { json(&checkup)? } else { text::doctor(&checkup) })?;

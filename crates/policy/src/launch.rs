@@ -10,6 +10,10 @@ pub mod variable {
     pub const MAX_SIZE: &str = "MEMGAUGE_RUN_MAX_SIZE";
     /// The step at which to end the job, if any.
     pub const STEPS: &str = "MEMGAUGE_RUN_STEPS";
+    /// Set to `all` if C++ frames are wanted.
+    pub const STACKS: &str = "MEMGAUGE_RUN_STACKS";
+    /// In a dry run, a folder for what must not reach the user's own.
+    pub const SCRATCH: &str = "MEMGAUGE_RUN_SCRATCH";
     /// The [`super::identity`] of the nearest ancestor that took it for its own.
     pub const CLAIMED: &str = "MEMGAUGE_RUN_CLAIMED";
 }

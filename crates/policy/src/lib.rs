@@ -1,5 +1,7 @@
 //! Decisions and conversions that need no I/O, so that they can be tested exhaustively.
 
+pub mod checkpoint;
+pub mod gpu;
 pub mod launch;
 pub mod metrics;
 pub mod size;

@@ -21,6 +21,9 @@ pub struct Launch {
     size_cap: u64,
     /// 0 for no limit.
     steps: u64,
+    cpp_stacks: bool,
+    /// Set in a dry run.
+    scratch: Option<PathBuf>,
     /// The variable to set, with its value, so that helpers do not take this process's rank.
     claim: (&'static str, String),
 }
@@ -32,6 +35,8 @@ pub fn claim_launch() -> Option<Launch> {
         id: environment(variable::LAUNCH)?,
         size_cap: environment(variable::MAX_SIZE)?.parse().ok()?,
         steps: environment(variable::STEPS)?.parse().ok()?,
+        cpp_stacks: environment(variable::STACKS)? == "all",
+        scratch: std::env::var_os(variable::SCRATCH).map(PathBuf::from),
         claim: (variable::CLAIMED, launch::identity(&environment)),
     })
 }

@@ -47,6 +47,7 @@ fn describe(trace: &Trace) -> Value {
         trace.gc_pauses.iter().map(|it| [it.duration_us, it.generation.into(), it.collected]);
     json!({
         "metadata": trace.capture().map(|info| &info.metadata),
+        "facts": trace.facts.iter().map(|((_, key), value)| (key, value)).collect::<BTreeMap<_, _>>(),
         "devices": devices,
         "stacks": stacks,
         "stats": stats,

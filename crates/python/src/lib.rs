@@ -1,6 +1,8 @@
 //! `memgauge._native`: bindings only. `python/memgauge/_native.pyi` describes them.
 
+mod accelerators;
 mod answers;
+mod checkpoints;
 mod command;
 mod inspect;
 mod proofs;
@@ -14,7 +16,14 @@ static ALLOCATOR: memgauge_recorder::Allocator = memgauge_recorder::Allocator;
 #[pymodule]
 mod _native {
     #[pymodule_export]
+    use super::accelerators::{
+        allocator_metrics, attach_cuda_tracker, cuda_events_heard, cuda_usage, set_fact,
+        take_snapshot,
+    };
+    #[pymodule_export]
     use super::answers::{Run, load};
+    #[pymodule_export]
+    use super::checkpoints::{is_checkpoint_companion, is_checkpoint_folder, is_weights};
     #[pymodule_export]
     use super::command::{claim_launch, main};
     #[pymodule_export]

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use memgauge_policy::{launch, metrics, size};
 use memgauge_recorder::writer::Settings;
-use memgauge_recorder::{self as recorder, Options, RecordingId};
+use memgauge_recorder::{self as recorder, Options, RecordingId, StepResult};
 use memgauge_trace::{Metadata, Outcome, Rank};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -63,22 +63,32 @@ impl Recording {
     }
 }
 
-/// For each recording that counted the step: its number, and its metrics.
+/// Where a recording stands after a step.
+#[pyclass(frozen)]
+pub struct Step(StepResult);
+
+#[pymethods]
+impl Step {
+    #[getter]
+    fn number(&self) -> u64 {
+        self.0.number
+    }
+
+    #[getter]
+    fn accelerator(&self) -> Option<(&'static str, u8)> {
+        self.0.accelerator.map(|device| (device.kind.name(), device.index))
+    }
+
+    fn cpu_metrics<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        metrics::of_uncached_device(self.0.cpu_usage.requested, self.0.cpu_peak.requested)
+            .into_py_dict(py)
+    }
+}
+
+/// Has an entry for each recording that counted the step.
 #[pyfunction]
-pub fn step(
-    py: Python<'_>,
-    manual: bool,
-) -> PyResult<HashMap<Recording, (u64, Bound<'_, PyDict>)>> {
-    let results = recorder::step(manual).into_iter().map(|(id, result)| {
-        let metrics = match manual {
-            true => {
-                metrics::of_uncached_device(result.cpu_usage.requested, result.cpu_peak.requested)
-            }
-            false => Vec::new(),
-        };
-        Ok((Recording(id), (result.number, metrics.into_py_dict(py)?)))
-    });
-    results.collect()
+pub fn step(manual: bool) -> HashMap<Recording, Step> {
+    recorder::step(manual).into_iter().map(|(id, result)| (Recording(id), Step(result))).collect()
 }
 
 /// An entry of `gc.callbacks`. Being native, it adds no frame and little time to a collection.

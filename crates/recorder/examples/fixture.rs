@@ -6,7 +6,7 @@ use memgauge_recorder::writer::{Settings, Writer};
 use memgauge_trace::capture::StepRecord;
 use memgauge_trace::{
     Action, Device, DeviceKind, Event, FrameView, GcPause, Lane, Metadata, Outcome, Rank, StackId,
-    State,
+    State, fact,
 };
 
 const GPU: Device = Device { kind: DeviceKind::Cuda, index: 1 };
@@ -37,11 +37,17 @@ fn main() -> std::io::Result<()> {
     state.apply(GPU, event(Action::Alloc, 0, 10 * MIB, StackId::EMPTY));
     state.blocks.values_mut().for_each(|block| block.inherited = true);
     writer.add_device(GPU, true, state);
+    writer.set_fact(Some(GPU), fact::NAME, "Some GPU");
 
     for number in 1..=40 {
         let stacks = writer.stacks();
         let inner = FrameView { scope: "Model", ..FrameView::python("model.py", "forward", 20) };
-        let frames = [inner, FrameView::python("train.py", "main", 5)].map(|it| stacks.intern(it));
+        let frames = [
+            inner,
+            FrameView::autograd_node("MmBackward0"),
+            FrameView::python("train.py", "main", 5),
+        ]
+        .map(|it| stacks.intern(it));
         let stack = stacks.stack_of(frames.into_iter());
         let (address, size) = (100 * MIB, number * MIB);
         for action in [
@@ -54,7 +60,7 @@ fn main() -> std::io::Result<()> {
             writer.event(GPU, event(action, address, size, stack));
         }
         writer.event(Device::CPU, event(Action::Alloc, number * 4096, 1000, stack));
-        let start_us = event(Action::Marker, 0, 0, stack).time_us;
+        let start_us = event(Action::Snapshot, 0, 0, stack).time_us;
         writer.gc_pause(GcPause { start_us, duration_us: 2, generation: 0, collected: number });
         writer.step(StepRecord { number, time_us: start_us + 2, manual: true });
     }

@@ -6,16 +6,18 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use memgauge_trace::{Action, GcPause, Outcome, Rank};
+use memgauge_trace::{Action, Device, DeviceKind, GcPause, Lane, Outcome, Rank, Trace, Usage};
 
-use crate::native::{self, CpuHooks, Interpreter};
+use crate::native::{self, Autograd, Redirects};
 use crate::recording::{Options, Recording, StepResult, bare_event};
-use crate::{Doubt, KnownFrame, now_us, reserve, warn_once};
+use crate::stacks::StackSource;
+use crate::{Doubt, Feed, KnownFrame, now_us, reserve, warn_once};
 
 static HUB: Mutex<Hub> = Mutex::new(Hub {
     recordings: Vec::new(),
     next_id: 0,
-    interpreter: None,
+    stacks: StackSource::new(),
+    cuda_events: 0,
     cpu_hooks: None,
     overheard: None,
     gc_start_us: None,
@@ -29,13 +31,24 @@ static LISTENING: AtomicBool = AtomicBool::new(false);
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RecordingId(u64);
 
+/// What the tracker hears.
+#[derive(Clone, Copy)]
+pub struct CudaEvent {
+    pub index: u8,
+    pub action: Action,
+    pub address: u64,
+    pub size: u64,
+    pub lane: Lane,
+}
+
 pub struct Hub {
     recordings: Vec<(RecordingId, Recording)>,
     next_id: u64,
-    /// Set once the frame walk is proven.
-    interpreter: Option<Interpreter>,
+    stacks: StackSource,
+    /// How many the tracker has heard that moved memory.
+    cuda_events: u64,
     /// Set once the hooks are proven.
-    cpu_hooks: Option<CpuHooks>,
+    cpu_hooks: Option<Redirects>,
     /// What the hooks hear during their proof.
     overheard: Option<Vec<(Action, u64, u64)>>,
     gc_start_us: Option<u64>,
@@ -78,8 +91,25 @@ impl Hub {
         }
         let event = bare_event(action, address, size, now_us());
         for (_, recording) in &mut self.recordings {
-            recording.cpu_event(self.interpreter.as_ref(), event);
+            recording.cpu_event(Some(&mut self.stacks), event);
         }
+    }
+
+    #[inline]
+    pub fn cuda_event(&mut self, event: CudaEvent) {
+        self.cuda_events += u64::from(event.action != Action::Snapshot);
+        let time_us = now_us();
+        for (_, recording) in &mut self.recordings {
+            recording.cuda_event(&mut self.stacks, event, time_us);
+        }
+    }
+
+    pub fn backward_began(&mut self) -> Option<u64> {
+        self.stacks.backward_began()
+    }
+
+    pub fn backward_ended(&mut self, id: u64) {
+        self.stacks.backward_ended(id);
     }
 
     /// The code object at `address` is being freed, and another may take its place.
@@ -104,9 +134,7 @@ impl Hub {
     fn settle(&mut self) {
         let wanted = !self.ended && (!self.recordings.is_empty() || self.overheard.is_some());
         LISTENING.store(wanted, Relaxed);
-        if let Some(interpreter) = &self.interpreter {
-            interpreter.watch_code(wanted);
-        }
+        self.stacks.set_installed(wanted);
         if let Some(hooks) = &mut self.cpu_hooks {
             hooks.set_installed(wanted);
         }
@@ -117,7 +145,7 @@ impl Hub {
 /// (innermost first). Stacks are recorded only after this has succeeded. The GIL must be held.
 pub fn prove_stacks(minor_version: u8, expected: &[KnownFrame]) -> Result<(), Doubt> {
     let interpreter = native::prove_interpreter(minor_version, expected)?;
-    lock().interpreter.get_or_insert(interpreter);
+    lock().stacks.interpreter.get_or_insert(interpreter);
     Ok(())
 }
 
@@ -130,7 +158,7 @@ pub fn prove_cpu_hooks(exercise: impl FnOnce() -> Option<(u64, u64)>) -> Result<
     #[cfg(unix)]
     crate::fork::watch();
     // The loader's lock is taken here, and a library's constructor may allocate under that lock.
-    let hooks = CpuHooks::find()?;
+    let hooks = native::cpu_redirects()?;
     {
         let mut hub = lock();
         (hub.cpu_hooks, hub.overheard) = (Some(hooks), Some(Vec::new()));
@@ -158,7 +186,11 @@ pub fn start(options: Options, live: &[(u64, u64)]) -> io::Result<RecordingId> {
     #[cfg(unix)]
     crate::fork::watch();
     let recording = Recording::new(options, live)?;
+    // Without it, a backward pass has the stacks that PyTorch itself would give it.
+    let wanted = lock().stacks.autograd.is_none();
+    let autograd = wanted.then(Autograd::find).and_then(Result::ok);
     let mut hub = lock();
+    hub.stacks.autograd = hub.stacks.autograd.take().or(autograd);
     let id = RecordingId(hub.next_id);
     hub.next_id += 1;
     hub.recordings.push((id, recording));
@@ -199,6 +231,43 @@ pub fn count_cpu_tensors(live: &[(u64, u64)]) {
     while_listening(|hub| {
         let time_us = now_us();
         hub.recordings.iter_mut().for_each(|(_, it)| it.count_cpu_tensors(live, time_us));
+    });
+}
+
+/// A count that changes whenever the CUDA tracker hears memory move.
+pub fn cuda_events_heard() -> u64 {
+    lock().cuda_events
+}
+
+/// The bytes on each CUDA device by the tracker's count, to be checked against PyTorch's.
+pub fn cuda_usage() -> Vec<(u8, Usage)> {
+    let hub = lock();
+    let mut native =
+        hub.recordings.iter().filter(|(_, it)| it.feeds.iter().any(|feed| feed.native));
+    let Some((_, Recording { writer, .. })) = native.next() else { return Vec::new() };
+    let devices = writer.devices().filter(|device| device.kind == DeviceKind::Cuda);
+    devices.filter_map(|device| Some((device.index, writer.state(device)?.usage))).collect()
+}
+
+/// Gives every recording a snapshot: see `Recording::take_snapshot`.
+///
+/// `heard` is [`cuda_events_heard`] from before it was taken. If another thread has allocated since,
+/// the snapshot is stale, nothing is done, and the answer is false.
+pub fn take_snapshot(snapshot: &Trace, feed: Feed, heard: Option<u64>) -> bool {
+    let taken = while_listening(|hub| {
+        let fresh = heard.is_none_or(|heard| heard == hub.cuda_events);
+        for (_, recording) in hub.recordings.iter_mut().filter(|_| fresh) {
+            recording.take_snapshot(snapshot, feed, now_us());
+        }
+        fresh
+    });
+    taken.unwrap_or(true)
+}
+
+/// Notes a fact about a device or the process.
+pub fn set_fact(device: Option<Device>, key: &str, value: &str) {
+    while_listening(|hub| {
+        hub.recordings.iter_mut().for_each(|(_, it)| it.writer.set_fact(device, key, value))
     });
 }
 

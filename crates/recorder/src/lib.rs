@@ -6,6 +6,7 @@
 
 #![allow(unsafe_code)]
 
+mod accelerators;
 mod clock;
 mod fault;
 #[cfg(unix)]
@@ -15,15 +16,17 @@ mod hub;
 mod native;
 mod recording;
 mod reserve;
+mod stacks;
 mod warn;
 pub mod writer;
 
+pub use accelerators::Feed;
 pub use clock::now_us;
 pub use hub::{
-    RecordingId, count_cpu_tensors, gc_finished, gc_started, prove_cpu_hooks, prove_stacks,
-    set_rank, shut_down, start, step, stop,
+    RecordingId, count_cpu_tensors, cuda_events_heard, cuda_usage, gc_finished, gc_started,
+    prove_cpu_hooks, prove_stacks, set_fact, set_rank, shut_down, start, step, stop, take_snapshot,
 };
-pub use native::same_allocator;
+pub use native::{attach_cuda_tracker, same_allocator};
 pub use recording::{Options, StepResult};
 pub use reserve::Allocator;
 pub use warn::warn_once;

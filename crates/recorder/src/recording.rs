@@ -7,7 +7,9 @@ use foldhash::HashMap;
 use memgauge_trace::capture::StepRecord;
 use memgauge_trace::{Action, Block, Device, Event, Outcome, StackId, State, Usage};
 
-use crate::native::{Interpreter, Walker};
+use crate::Feed;
+use crate::native::Walker;
+use crate::stacks::StackSource;
 use crate::writer::{Settings, Writer};
 
 /// How to record.
@@ -29,11 +31,14 @@ pub struct StepResult {
     pub cpu_usage: Usage,
     /// The most that they have been.
     pub cpu_peak: Usage,
+    /// The accelerator with the highest peak, if any has had memory.
+    pub accelerator: Option<Device>,
 }
 
 pub struct Recording {
     pub writer: Writer,
     pub walker: Walker,
+    pub feeds: Vec<Feed>,
     steps: u64,
     manual_steps: bool,
 }
@@ -47,11 +52,17 @@ impl Recording {
         if !live.is_empty() {
             writer.add_device(Device::CPU, false, inherited(live));
         }
-        Ok(Self { writer, walker: Walker::default(), steps: 0, manual_steps: false })
+        Ok(Self {
+            writer,
+            walker: Walker::default(),
+            feeds: Vec::new(),
+            steps: 0,
+            manual_steps: false,
+        })
     }
 
     #[inline]
-    pub fn cpu_event(&mut self, interpreter: Option<&Interpreter>, event: Event) {
+    pub fn cpu_event(&mut self, source: Option<&mut StackSource>, event: Event) {
         let writer = &mut self.writer;
         // A free comes with no size. An allocation at a live address means that its free went by a
         // way that we do not hear, such as a library loaded after the hooks were set.
@@ -63,7 +74,7 @@ impl Recording {
             );
         }
         if event.action != Action::FreeCompleted {
-            let stack = interpreter.map(|it| self.walker.stack(it, writer)).unwrap_or_default();
+            let stack = source.map(|it| it.stack(&mut self.walker, writer)).unwrap_or_default();
             writer.event(Device::CPU, Event { stack, ..event });
         }
     }
@@ -100,6 +111,11 @@ impl Recording {
             number: self.steps,
             cpu_usage: self.writer.state(Device::CPU).map(|it| it.usage).unwrap_or_default(),
             cpu_peak: self.writer.totals(Device::CPU).unwrap_or_default().peak,
+            accelerator: self
+                .writer
+                .devices()
+                .filter(|it| it.caches())
+                .max_by_key(|&it| self.writer.totals(it).map(|it| it.peak.requested)),
         })
     }
 

@@ -116,7 +116,7 @@ proptest! {
     ) {
         use Action::*;
         let actions = [
-            Alloc, FreeRequested, FreeCompleted, SegmentAlloc, SegmentFree, SegmentMap, SegmentUnmap, Marker, Oom,
+            Alloc, FreeRequested, FreeCompleted, SegmentAlloc, SegmentFree, SegmentMap, SegmentUnmap, Snapshot, Oom,
         ];
         let mut job = Job::new(SMALL_CAP);
         for (action, address, size, line) in events {

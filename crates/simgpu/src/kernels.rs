@@ -30,8 +30,9 @@ fn occupancy(threads: c_int, shared: u64) -> c_int {
     by_threads.min(by_shared).min(PROFILE.blocks_per_processor).max(1) as c_int
 }
 
+/// What the kernels that would run were compiled for. PyTorch has none for 8.9, which runs 8.6's.
 fn architecture() -> u64 {
-    PROFILE.major * 10 + PROFILE.minor
+    PROFILE.major * 10 + PROFILE.minor.min(6)
 }
 
 #[unsafe(no_mangle)]

@@ -2,6 +2,7 @@
 //!
 //! The job is a real `python` process, so there is nothing of Python's start-up to imitate.
 
+mod simulation;
 #[cfg_attr(not(unix), path = "supervise_elsewhere.rs")]
 mod supervise;
 
@@ -15,6 +16,7 @@ use anyhow::{Context, Result, bail};
 use memgauge_input::Selection;
 use memgauge_policy::launch::variable;
 
+pub use self::simulation::Simulation;
 use crate::{Python, complain, load, print, say, text};
 
 #[derive(Debug)]
@@ -22,7 +24,11 @@ pub struct Options {
     pub out: PathBuf,
     pub steps: Option<NonZeroU64>,
     pub max_size: u64,
+    /// `python`, or `all` for C++ frames too.
+    pub stacks: String,
     pub target: Target,
+    /// Set for a dry run.
+    pub simulation: Option<Simulation>,
 }
 
 /// What to run, then its arguments. Never empty.
@@ -81,12 +87,11 @@ pub fn run(options: Options, python: &Python) -> Result<u8> {
     }
     let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let launch = format!("{}-{}", since_epoch.as_nanos(), std::process::id());
-    let inherited = std::env::var_os("PYTHONPATH").filter(|it| !it.is_empty());
-    let search_path = [python.package.join("_boot")]
-        .into_iter()
-        .chain(inherited.iter().flat_map(std::env::split_paths));
+    prepend(&mut command, "PYTHONPATH", python.package.join("_boot"))?;
+    let scratch =
+        options.simulation.as_ref().map(|it| it.prepare(&mut command, python)).transpose()?;
     command
-        .env("PYTHONPATH", std::env::join_paths(search_path)?)
+        .env(variable::STACKS, &options.stacks)
         .env(
             variable::OUT,
             std::path::absolute(&options.out).context("--out is not a usable path")?,
@@ -98,6 +103,8 @@ pub fn run(options: Options, python: &Python) -> Result<u8> {
     let program = command.get_program().to_string_lossy().into_owned();
     let status = supervise::run(command).with_context(|| format!("cannot run {program}"))?;
 
+    drop(scratch);
+
     // From here on, nothing of ours may change how the job is seen to have ended.
     let reached_step_limit =
         std::panic::catch_unwind(|| report(&options.out, &launch, status)).unwrap_or(false);
@@ -105,10 +112,25 @@ pub fn run(options: Options, python: &Python) -> Result<u8> {
         say(&format!("memgauge: after its last step, the job ended with {status}"));
     } else if status.code().is_none() {
         say(&format!("memgauge: the job ended with {status}"));
-    } else if options.steps.is_some() && status.success() && !reached_step_limit {
+    } else if options.simulation.is_none()
+        && options.steps.is_some()
+        && status.success()
+        && !reached_step_limit
+    {
         say("memgauge: the job ended by itself, before it had taken that many steps");
     }
     Ok(if reached_step_limit { 0 } else { supervise::exit_like(status) })
+}
+
+/// Puts `first` at the front of a search path in the job's environment.
+fn prepend(command: &mut Command, variable: &str, first: PathBuf) -> Result<()> {
+    let inherited = std::env::var_os(variable).filter(|it| !it.is_empty());
+    let paths = [first].into_iter().chain(inherited.iter().flat_map(std::env::split_paths));
+    command.env(
+        variable,
+        std::env::join_paths(paths).with_context(|| format!("cannot extend {variable}"))?,
+    );
+    Ok(())
 }
 
 /// Prints the report of a launch, and tells whether `--steps` ended it.

@@ -6,7 +6,8 @@ mod report;
 
 use std::path::PathBuf;
 
-use layout::{BAD, BOLD, DIM, GOOD, clean, paint, table};
+pub(crate) use layout::clean;
+use layout::{BAD, BOLD, DIM, GOOD, paint, table};
 use memgauge_analysis::Run;
 pub use report::{peak, report};
 

@@ -7,7 +7,7 @@ use memgauge_policy::size;
 
 use super::holders::{holders, place};
 use super::layout::{
-    ACCENT, BAD, BOLD, DIM, WARY, clean, counted, number, paint, paragraph, sparkline, table,
+    ACCENT, BAD, BOLD, DIM, GOOD, WARY, clean, counted, number, paint, paragraph, sparkline, table,
 };
 
 const REPORT_HOLDERS: usize = 8;
@@ -56,9 +56,37 @@ impl<'a> Focus<'a> {
         }
     }
 
+    /// What a dry run was for. Empty for any other.
+    fn fit(&self) -> String {
+        let device = self.device;
+        let (Some(fit), Some(capacity)) = (&device.fit, device.capacity_bytes) else {
+            return String::new();
+        };
+        let gpu = clean(device.name.as_deref().unwrap_or("GPU"));
+        let headline = match fit.fits {
+            Some(true) => paint(
+                GOOD.bold(),
+                &format!("It fits on {gpu}, with {} to spare.", size::format(fit.spare_bytes)),
+            ),
+            Some(false) => paint(BAD, &format!("It does not fit on {gpu}.")),
+            None => {
+                paint(WARY, &format!("No verdict for {gpu}: the job stopped for another reason."))
+            }
+        };
+        let sum = [
+            (device.peak_reserved_bytes, "reserved by PyTorch at its peak"),
+            (fit.overhead_bytes, "allowed for the CUDA context and NCCL (--overhead)"),
+            (fit.spare_bytes, "free"),
+            (capacity, "on the device"),
+        ];
+        let rows = sum.map(|(bytes, what)| vec![size::format(bytes), paint(DIM, what)]);
+        format!("{}\n{}\n", paragraph(&headline), table(rows.to_vec(), &[0]))
+    }
+
     fn verdict(&self) -> String {
         let Self { device, name } = self;
-        let mut text = match device.fatal_oom() {
+        let mut text = self.fit();
+        text += &match device.fatal_oom() {
             Some(oom) => {
                 paragraph(&paint(BAD, &format!("Out of memory on {name}{}.", self.when(oom.step))))
             }
@@ -197,7 +225,10 @@ fn findings(report: &Report) -> String {
 
 /// Every device if they are few, and otherwise the fullest.
 fn devices(run: &Run, report: &Report) -> String {
-    if report.devices.len() < 2 {
+    // Beside an accelerator, a few scalars on the CPU are not worth a table.
+    let matters =
+        |it: &&DeviceReport| it.device_type != "cpu" || it.peak_requested_bytes >= 1 << 20;
+    if report.files.len() < 2 && report.devices.iter().filter(matters).count() < 2 {
         return String::new();
     }
     let mut devices: Vec<_> = report.devices.iter().enumerate().collect();

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use memgauge_trace::Action;
 
-use super::imports::{self, Slot};
+use super::imports::{self, Redirects};
 use super::memory::{Checked, Memory};
 use crate::{Doubt, fault, hub};
 
@@ -18,45 +18,23 @@ const SYMBOLS: [&CStr; 2] = [c"_ZN3c109alloc_cpuEm", c"_ZN3c108free_cpuEPv"];
 /// Set before any slot leads to a hook. Tensors keep pointers to `free_hook` after it is removed.
 static ORIGINALS: OnceLock<(Alloc, Free)> = OnceLock::new();
 
-pub struct CpuHooks {
-    /// Each slot, with what it held if our hook is in it now.
-    slots: Vec<(Slot, Option<usize>)>,
-}
-
-impl CpuHooks {
-    pub fn find() -> Result<Self, Doubt> {
-        let mut found = imports::find("libc10.so", &SYMBOLS);
-        let library = found.provider.ok_or(Doubt::new("libc10.so cannot be found or read"))?;
-        let [Some(alloc), Some(free)] = SYMBOLS.map(|symbol| imports::resolve(&library, symbol))
-        else {
-            return Err(Doubt::new("libc10.so does not export alloc_cpu and free_cpu"));
-        };
-        // SAFETY: the mangled names spell out these arguments.
-        ORIGINALS.get_or_init(|| unsafe {
-            (std::mem::transmute::<usize, Alloc>(alloc), std::mem::transmute::<usize, Free>(free))
-        });
-        if fault::injected("hooks") {
-            found.slots.clear();
-        }
-        Ok(Self { slots: found.slots.into_iter().map(|slot| (slot, None)).collect() })
+pub fn cpu_redirects() -> Result<Redirects, Doubt> {
+    let mut found = imports::find("libc10.so", &SYMBOLS);
+    let (library, _) = found.provider.ok_or(Doubt::new("libc10.so cannot be found or read"))?;
+    let [Some(alloc), Some(free)] = SYMBOLS.map(|symbol| imports::resolve(&library, symbol)) else {
+        return Err(Doubt::new("libc10.so does not export alloc_cpu and free_cpu"));
+    };
+    // SAFETY: the mangled names spell out these arguments.
+    ORIGINALS.get_or_init(|| unsafe {
+        (std::mem::transmute::<usize, Alloc>(alloc), std::mem::transmute::<usize, Free>(free))
+    });
+    if fault::injected("hooks") {
+        found.slots.clear();
     }
-
-    pub fn set_installed(&mut self, wanted: bool) {
-        let hooks = [alloc_hook as Alloc as usize, free_hook as Free as usize];
-        for (slot, before) in &mut self.slots {
-            let hook = hooks[slot.symbol];
-            match (wanted, *before) {
-                // SAFETY: each hook calls the original and behaves as it does.
-                (true, None) => *before = unsafe { slot.swap(hook, None) },
-                // If someone has hooked the slot since, they may call us, and we stay.
-                // SAFETY: this is what the slot held.
-                (false, Some(original)) if unsafe { slot.swap(original, Some(hook)) }.is_some() => {
-                    *before = None;
-                }
-                _ => {}
-            }
-        }
-    }
+    // SAFETY: each hook calls the original and behaves as it does.
+    Ok(unsafe {
+        Redirects::new(found.slots, &[alloc_hook as Alloc as usize, free_hook as Free as usize])
+    })
 }
 
 fn tell(action: Action, address: *mut c_void, size: usize) {

@@ -1,5 +1,7 @@
 //! Stands in for the native recorder on systems other than Linux, where every proof fails.
 
+#![allow(dead_code)]
+
 use memgauge_trace::StackId;
 
 use crate::writer::Writer;
@@ -7,20 +9,60 @@ use crate::{Doubt, KnownFrame};
 
 const REASON: &str = "native recording works only on Linux";
 
-pub enum CpuHooks {}
+pub enum Redirects {}
 
-impl CpuHooks {
+impl Redirects {
+    pub fn set_installed(&mut self, _wanted: bool) {}
+}
+
+pub fn cpu_redirects() -> Result<Redirects, Doubt> {
+    Err(Doubt::new(REASON))
+}
+
+/// Would attach to PyTorch's CUDA allocator.
+pub fn attach_cuda_tracker(_entries_have_pools: bool) -> Result<(), Doubt> {
+    Err(Doubt::new(REASON))
+}
+
+pub struct Autograd {
+    pub redirects: Redirects,
+}
+
+impl Autograd {
     pub fn find() -> Result<Self, Doubt> {
         Err(Doubt::new(REASON))
     }
 
-    pub fn set_installed(&mut self, _wanted: bool) {}
+    pub fn part(&mut self) -> Option<(usize, &str)> {
+        None
+    }
+}
+
+pub enum Caller {}
+
+impl Caller {
+    pub fn is_this_thread(&self, _interpreter: &Interpreter) -> bool {
+        match *self {}
+    }
+
+    pub fn is_same_place(&self, _other: &Self) -> bool {
+        match *self {}
+    }
+}
+
+pub struct Backward<'a> {
+    pub node: (usize, &'a str),
+    pub caller: Option<&'a Caller>,
 }
 
 pub enum Interpreter {}
 
 impl Interpreter {
     pub fn watch_code(&self, _wanted: bool) {}
+
+    pub fn caller(&self) -> Caller {
+        match *self {}
+    }
 }
 
 pub fn prove_interpreter(_minor: u8, _expected: &[KnownFrame]) -> Result<Interpreter, Doubt> {
@@ -31,7 +73,12 @@ pub fn prove_interpreter(_minor: u8, _expected: &[KnownFrame]) -> Result<Interpr
 pub struct Walker;
 
 impl Walker {
-    pub fn stack(&mut self, interpreter: &Interpreter, _writer: &mut Writer) -> StackId {
+    pub fn stack(
+        &mut self,
+        interpreter: &Interpreter,
+        _: Option<Backward<'_>>,
+        _writer: &mut Writer,
+    ) -> StackId {
         match *interpreter {}
     }
 

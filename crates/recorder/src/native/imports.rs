@@ -49,8 +49,8 @@ pub struct Slot {
 /// What [`find`] found.
 #[derive(Default)]
 pub struct Imports {
-    /// The path of the library that defines the symbols.
-    pub provider: Option<CString>,
+    /// The path and the base address of the library that defines the symbols.
+    pub provider: Option<(CString, usize)>,
     pub slots: Vec<Slot>,
 }
 
@@ -133,11 +133,12 @@ unsafe fn scan(info: &dl_phdr_info, search: &mut Search<'_>) -> Option<()> {
 
     let is_provider = path.to_bytes().rsplit(|&byte| byte == b'/').next() == Some(search.provider);
     if is_provider {
-        search.found.provider.get_or_insert_with(|| path.to_owned());
+        search.found.provider.get_or_insert_with(|| (path.to_owned(), base));
     } else if !entries(DT_NEEDED).any(|name| text(name).to_bytes() == search.provider) {
         return None;
     }
 
+    search.symbols.first()?;
     let table = |start, len| match (pointer(start), value(len)) {
         // SAFETY: both 64-bit architectures above use this kind of relocation in both tables.
         (Some(start), Some(len)) => unsafe {
@@ -183,7 +184,7 @@ impl Slot {
     ///
     /// # Safety
     /// `target` must behave as the slot's symbol does.
-    pub unsafe fn swap(&self, target: usize, only_if: Option<usize>) -> Option<usize> {
+    unsafe fn swap(&self, target: usize, only_if: Option<usize>) -> Option<usize> {
         let page = (self.address & !(page_len() - 1)) as *mut c_void;
         // SAFETY: the page belongs to a pinned library, and stays readable throughout.
         let protect = |flags| !self.protected || unsafe { libc::mprotect(page, 1, flags) == 0 };
@@ -196,5 +197,35 @@ impl Slot {
         };
         protect(libc::PROT_READ);
         before
+    }
+}
+
+/// Slots, and the hooks to put in them.
+pub struct Redirects {
+    /// Each hook with its slot, and what that held if the hook is in it now.
+    slots: Vec<(usize, Slot, Option<usize>)>,
+}
+
+impl Redirects {
+    /// # Safety
+    /// `hooks` must hold, for each symbol that was looked for, a function that behaves as it does.
+    pub unsafe fn new(slots: Vec<Slot>, hooks: &[usize]) -> Self {
+        Self { slots: slots.into_iter().map(|slot| (hooks[slot.symbol], slot, None)).collect() }
+    }
+
+    pub fn set_installed(&mut self, wanted: bool) {
+        for (hook, slot, before) in &mut self.slots {
+            match (wanted, *before) {
+                // SAFETY: promised by the caller of `new`.
+                (true, None) => *before = unsafe { slot.swap(*hook, None) },
+                (false, Some(original)) => {
+                    // SAFETY: this is what the slot held.
+                    let restored = unsafe { slot.swap(original, Some(*hook)) }.is_some();
+                    // If someone has hooked the slot since, they may call us, and we stay.
+                    *before = before.filter(|_| !restored);
+                }
+                _ => {}
+            }
+        }
     }
 }

@@ -3,6 +3,8 @@
 use std::io::{PipeReader, PipeWriter, Read};
 use std::os::fd::AsRawFd;
 
+use crate::Doubt;
+
 pub trait Memory {
     /// Fills `out` from `address`, or gives `None` if that cannot be read.
     fn copy(&self, address: usize, out: &mut [u8]) -> Option<()>;
@@ -35,8 +37,10 @@ pub trait Memory {
 pub struct Checked(PipeReader, PipeWriter);
 
 impl Checked {
-    pub fn new() -> std::io::Result<Self> {
-        std::io::pipe().map(|(reader, writer)| Self(reader, writer))
+    pub fn new() -> Result<Self, Doubt> {
+        let (reader, writer) =
+            std::io::pipe().map_err(|error| Doubt(format!("no pipe could be made: {error}")))?;
+        Ok(Self(reader, writer))
     }
 }
 

@@ -1,9 +1,15 @@
 //! All that relies on private interfaces of CPython, PyTorch and the loader. Linux only.
 
+mod autograd;
 mod cpu;
+mod cuda;
 mod imports;
 mod memory;
 mod python;
+mod rtti;
 
-pub use cpu::{CpuHooks, same_allocator};
-pub use python::{Interpreter, Walker, prove_interpreter};
+pub use autograd::Autograd;
+pub use cpu::{cpu_redirects, same_allocator};
+pub use cuda::attach_cuda_tracker;
+pub use imports::Redirects;
+pub use python::{Backward, Caller, Interpreter, Walker, prove_interpreter};

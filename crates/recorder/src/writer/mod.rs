@@ -14,6 +14,7 @@ mod pages;
 mod ring;
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -39,6 +40,8 @@ pub struct Writer {
     lanes: Lanes,
     devices: Vec<Tracked>,
     selected: Option<(Device, LaneId)>,
+    /// Each stretch repeats these.
+    facts: BTreeMap<(Option<Device>, String), String>,
     /// The log's length and the count of stack nodes once the stretch had listed what is live.
     after_listing: (u64, usize),
     /// Microseconds of collection in this step, and in all.
@@ -66,6 +69,7 @@ impl Writer {
             lanes: Lanes::default(),
             devices: Vec::new(),
             selected: None,
+            facts: BTreeMap::new(),
             after_listing: (0, 0),
             gc_us: (0, 0),
         })
@@ -73,14 +77,27 @@ impl Writer {
 
     /// Makes the file now. Not for a hook, as it may wait for long.
     pub fn open(&mut self) {
+        self.open_from(false);
+    }
+
+    fn open_from(&mut self, in_hook: bool) {
         if self.log.is_idle() {
-            self.log.open(false);
+            self.log.open(in_hook);
+            self.write_facts();
         }
     }
 
-    fn open_in_hook(&mut self) {
-        if self.log.is_idle() {
-            self.log.open(true);
+    fn write_facts(&mut self) {
+        for ((device, key), value) in &self.facts {
+            self.log.write(Record::Fact(*device, key, value));
+        }
+    }
+
+    /// Records a fact about a device or the process. That alone does not make the file.
+    pub fn set_fact(&mut self, device: Option<Device>, key: &str, value: &str) {
+        let before = self.facts.insert((device, key.to_owned()), value.to_owned());
+        if before.as_deref() != Some(value) {
+            self.log.write(Record::Fact(device, key, value));
         }
     }
 
@@ -113,6 +130,11 @@ impl Writer {
         self.slot(device).map(|slot| &self.devices[slot].state)
     }
 
+    /// The devices that have been seen.
+    pub fn devices(&self) -> impl Iterator<Item = Device> {
+        self.devices.iter().map(|it| it.device)
+    }
+
     /// The figures so far of a device that has been seen.
     pub fn totals(&self, device: Device) -> Option<Totals> {
         self.slot(device).map(|slot| self.devices[slot].totals)
@@ -123,12 +145,19 @@ impl Writer {
         self.devices.iter().position(|it| it.device == device)
     }
 
-    /// Starts a device's history from `state`, unless it has one already.
+    /// Starts a device's history from `state`. If it has a history, that has a gap here.
     pub fn add_device(&mut self, device: Device, simulated: bool, state: State) {
-        if self.slot(device).is_some() {
-            return;
+        if let Some(slot) = self.slot(device) {
+            let tracked = &mut self.devices[slot];
+            // At least one event was missed, and it is by the count that a reader tells.
+            tracked.totals = Totals {
+                events: tracked.totals.events + 1,
+                peak: tracked.totals.peak.max(state.usage),
+            };
+            (tracked.step_peak, tracked.state) = (tracked.step_peak.max(state.usage), state);
+            return self.list(slot, None);
         }
-        self.open_in_hook();
+        self.open_from(true);
         let (step_peak, here) = (state.usage, Some(self.stretch()));
         let totals = Totals { events: 0, peak: step_peak };
         let landmarks = [here, None, here];
@@ -166,7 +195,7 @@ impl Writer {
 
     /// Records the end of a step, with each device's figures for it.
     pub fn step(&mut self, step: StepRecord) {
-        self.open_in_hook();
+        self.open_from(true);
         // The first step covers everything so far, even if it supersedes inferred ones.
         let first = step.number == 1;
         for tracked in &mut self.devices {
@@ -253,6 +282,7 @@ impl Writer {
     fn rotate(&mut self) {
         let by_kind = |kind: usize| self.devices.iter().filter_map(move |it| it.landmarks[kind]);
         self.log.next_stretch((0..3).flat_map(by_kind).collect());
+        self.write_facts();
         let old = std::mem::take(&mut self.stacks);
         for slot in 0..self.devices.len() {
             self.list(slot, Some(&old));

@@ -14,7 +14,7 @@ use std::ffi::{CStr, c_void};
 
 use code::Code;
 use layout::Layout;
-pub use walker::Walker;
+pub use walker::{Backward, Caller, Walker};
 
 use super::memory::Checked;
 use crate::{Doubt, KnownFrame, fault};
@@ -51,8 +51,7 @@ fn symbol(name: &CStr) -> Result<usize, Doubt> {
 }
 
 pub fn prove_interpreter(minor: u8, expected: &[KnownFrame]) -> Result<Interpreter, Doubt> {
-    let memory =
-        Checked::new().map_err(|error| Doubt(format!("no pipe could be made: {error}")))?;
+    let memory = Checked::new()?;
     let mut layout = Layout::of(minor, &memory)?;
     if fault::injected("stacks") {
         layout.frame_previous += 8;

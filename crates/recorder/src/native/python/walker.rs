@@ -1,5 +1,7 @@
 //! Turns the calling thread's frames into a stack of the writer's, quickly for a stack seen before.
 
+use std::hash::BuildHasher;
+
 use foldhash::HashMap;
 use memgauge_trace::{FrameId, FrameKind, FrameView, StackId, Stacks};
 
@@ -10,6 +12,57 @@ use super::walk::{self, RawFrame};
 use crate::writer::Writer;
 
 const MAX_KNOWN_STACKS: usize = 100_000;
+
+/// The frames of a thread that is waiting in `backward()`, copied so that other threads can use them.
+pub struct Caller {
+    thread: usize,
+    hash: u64,
+    /// Innermost first, each with its line.
+    frames: Vec<(Code, u32)>,
+}
+
+impl Caller {
+    pub fn is_this_thread(&self, interpreter: &Interpreter) -> bool {
+        self.thread == interpreter.thread_state()
+    }
+
+    pub fn is_same_place(&self, other: &Self) -> bool {
+        self.hash == other.hash
+    }
+}
+
+/// The part of a backward pass that the calling thread is running.
+#[derive(Clone, Copy)]
+pub struct Backward<'a> {
+    /// A number for the node's class, and its name.
+    pub node: (usize, &'a str),
+    pub caller: Option<&'a Caller>,
+}
+
+impl Interpreter {
+    /// A reader for the frames of the thread that calls this, and for nothing else.
+    #[inline]
+    fn own_frames(&self) -> (Direct, usize) {
+        // SAFETY: the layout is proven, and a thread's own frames stand still and keep their code
+        // alive. Recording stops before the interpreter is torn down.
+        (unsafe { Direct::new() }, self.thread_state())
+    }
+
+    /// The calling thread's frames.
+    pub fn caller(&self) -> Caller {
+        let (memory, thread) = self.own_frames();
+        let mut frames = Vec::new();
+        walk::frames(&self.layout, &memory, thread, |raw| {
+            if let Some(code) = Code::read(self, &memory, raw.code).filter(|it| !it.is_shim()) {
+                let line = code.line(&self.layout, raw);
+                frames.push((code, line));
+            }
+        });
+        let places: Vec<_> =
+            frames.iter().map(|(code, line)| (&code.file, &code.name, line)).collect();
+        Caller { thread, hash: foldhash::quality::FixedState::default().hash_one(places), frames }
+    }
+}
 
 #[derive(Default)]
 pub struct Walker {
@@ -28,23 +81,28 @@ struct KnownCode {
 
 impl Walker {
     #[inline]
-    pub fn stack(&mut self, interpreter: &Interpreter, writer: &mut Writer) -> StackId {
+    pub fn stack(
+        &mut self,
+        interpreter: &Interpreter,
+        backward: Option<Backward<'_>>,
+        writer: &mut Writer,
+    ) -> StackId {
         if self.stretch != writer.stretch()
             || self.stacks.len() > MAX_KNOWN_STACKS
             || !interpreter.lifetimes.is_installed()
         {
             *self = Self { stretch: writer.stretch(), ..Self::default() };
         }
-        // SAFETY: the layout is proven, and these are the calling thread's own frames, which stand
-        // still and keep their code alive. Recording stops before the interpreter is torn down.
-        let memory = unsafe { Direct::new() };
-        let thread = interpreter.thread_state();
-        let mut hash = 0;
-        walk::frames(&interpreter.layout, &memory, thread, |frame| hash = mix(hash, frame));
+        let (memory, thread) = interpreter.own_frames();
+        let mut hash =
+            backward.map_or(0, |it| mix(0, it.node.0 as u64, it.caller.map_or(0, |it| it.hash)));
+        walk::frames(&interpreter.layout, &memory, thread, |RawFrame { code, instruction }| {
+            hash = mix(hash, code as u64, instruction as u64);
+        });
         match self.stacks.get(&hash) {
             Some(&stack) => stack,
             None => {
-                let stack = self.learn(interpreter, &memory, thread, writer.stacks());
+                let stack = self.learn(interpreter, backward, writer.stacks());
                 self.stacks.insert(hash, stack);
                 stack
             }
@@ -55,23 +113,31 @@ impl Walker {
     fn learn(
         &mut self,
         interpreter: &Interpreter,
-        memory: &Direct,
-        thread: usize,
+        backward: Option<Backward<'_>>,
         stacks: &mut Stacks,
     ) -> StackId {
+        let (memory, thread) = interpreter.own_frames();
         let mut frames = Vec::new();
-        walk::frames(&interpreter.layout, memory, thread, |raw| {
+        walk::frames(&interpreter.layout, &memory, thread, |raw| {
             let known = self.codes.entry(raw.code).or_insert_with(|| {
-                let code = Code::read(interpreter, memory, raw.code).filter(|it| !it.is_shim())?;
+                let code = Code::read(interpreter, &memory, raw.code).filter(|it| !it.is_shim())?;
                 Some(KnownCode { code, frames: HashMap::default() })
             });
             let Some(KnownCode { code, frames: by_instruction }) = known else { return };
-            frames.push(*by_instruction.entry(raw.instruction).or_insert_with(|| {
-                let Code { file, scope, name, .. } = &*code;
-                let line = code.line(&interpreter.layout, raw);
-                stacks.intern(FrameView { kind: FrameKind::Python, file, scope, name, line })
-            }));
+            let intern = || stacks.intern(view(code, code.line(&interpreter.layout, raw)));
+            frames.push(*by_instruction.entry(raw.instruction).or_insert_with(intern));
         });
+
+        // The node goes between the code that it runs and the code that started the pass.
+        if let Some(Backward { node: (_, name), caller }) = backward {
+            let outer = caller.map_or(&[][..], |it| &it.frames);
+            if caller.is_some_and(|it| it.thread == thread) {
+                frames.truncate(frames.len().saturating_sub(outer.len()));
+            }
+            let name = python_node_name(name, &frames, stacks).unwrap_or_else(|| name.to_owned());
+            frames.push(stacks.intern(FrameView::autograd_node(&name)));
+            frames.extend(outer.iter().map(|(code, line)| stacks.intern(view(code, *line))));
+        }
         stacks.stack_of(frames.into_iter())
     }
 
@@ -83,10 +149,29 @@ impl Walker {
     }
 }
 
+fn view(code: &Code, line: u32) -> FrameView<'_> {
+    FrameView {
+        kind: FrameKind::Python,
+        file: &code.file,
+        scope: &code.scope,
+        name: &code.name,
+        line,
+    }
+}
+
+/// Asking a node that is written in Python for its name takes the GIL. But PyTorch names it after
+/// the class whose `backward` it runs, and that is on the stack.
+fn python_node_name(class: &str, frames: &[FrameId], stacks: &Stacks) -> Option<String> {
+    let mut outermost_first = frames.iter().rev().map(|&frame| stacks.frame(frame));
+    let method = outermost_first.find(|it| it.name == "backward" && !it.scope.is_empty())?;
+    (class == "PyNode")
+        .then(|| format!("{}Backward", method.scope.rsplit('.').next().unwrap_or_default()))
+}
+
 /// One folded multiplication a frame, which runs while the next frame is being loaded.
 #[inline(always)]
-fn mix(hash: u64, frame: RawFrame) -> u64 {
-    let left = hash ^ frame.code as u64 ^ 0x9e37_79b9_7f4a_7c15;
-    let product = u128::from(left) * u128::from(frame.instruction as u64 ^ 0xd6e8_feb8_6659_fd93);
+fn mix(hash: u64, first: u64, second: u64) -> u64 {
+    let product = u128::from(hash ^ first ^ 0x9e37_79b9_7f4a_7c15)
+        * u128::from(second ^ 0xd6e8_feb8_6659_fd93);
     product as u64 ^ (product >> 64) as u64
 }

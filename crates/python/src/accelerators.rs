@@ -1,0 +1,66 @@
+//! What Python's device adapters tell the recorder.
+
+use memgauge_policy::metrics;
+use memgauge_recorder::{self as recorder, Feed};
+use memgauge_trace::{Device, DeviceKind};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyDict};
+
+fn kind(name: &str) -> PyResult<DeviceKind> {
+    DeviceKind::named(name)
+        .ok_or_else(|| PyValueError::new_err(format!("no such device type: {name}")))
+}
+
+/// `None` if it worked, and otherwise the reason for doubt.
+#[pyfunction]
+pub fn attach_cuda_tracker(py: Python<'_>, entries_have_pools: bool) -> Option<String> {
+    py.detach(|| recorder::attach_cuda_tracker(entries_have_pools))
+        .err()
+        .map(|doubt| doubt.to_string())
+}
+
+#[pyfunction]
+pub fn cuda_events_heard() -> u64 {
+    recorder::cuda_events_heard()
+}
+
+/// Each device's index, requested bytes and reserved bytes.
+#[pyfunction]
+pub fn cuda_usage() -> Vec<(u8, u64, u64)> {
+    recorder::cuda_usage()
+        .into_iter()
+        .map(|(index, it)| (index, it.requested, it.reserved))
+        .collect()
+}
+
+#[pyfunction]
+pub fn take_snapshot(
+    py: Python<'_>,
+    pickled: &[u8],
+    device_type: &str,
+    simulated: bool,
+    native: bool,
+    heard: Option<u64>,
+) -> PyResult<bool> {
+    let feed = Feed { kind: kind(device_type)?, simulated, native };
+    py.detach(|| Ok(recorder::take_snapshot(&memgauge_snapshot::read(pickled)?, feed, heard)))
+        .map_err(|error: memgauge_snapshot::Error| PyValueError::new_err(error.to_string()))
+}
+
+#[pyfunction]
+pub fn set_fact(device: Option<(String, u8)>, key: &str, value: &str) -> PyResult<()> {
+    let device =
+        device.map(|(name, index)| kind(&name).map(|kind| Device { kind, index })).transpose()?;
+    recorder::set_fact(device, key, value);
+    Ok(())
+}
+
+/// The metrics of a caching allocator, from `memory_stats_as_nested_dict()`.
+#[pyfunction]
+pub fn allocator_metrics<'py>(stats: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
+    let statistic = |key: &str| {
+        key.split('.').try_fold(stats.clone(), |it, part| it.get_item(part).ok())?.extract().ok()
+    };
+    metrics::of_allocator(statistic).into_py_dict(stats.py())
+}

@@ -1,0 +1,145 @@
+//! A recording's accelerators: their state from PyTorch's snapshots, and their events from either
+//! the native tracker or those snapshots' histories.
+
+use foldhash::HashMap;
+use memgauge_trace::{
+    Action, Device, DeviceKind, DeviceTrace, Event, LaneId, StackId, Start, State, Trace, fact,
+};
+
+use crate::hub::CudaEvent;
+use crate::recording::{Recording, bare_event};
+use crate::stacks::StackSource;
+use crate::writer::Writer;
+
+/// Where the events of one kind of accelerator come from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Feed {
+    /// The kind of accelerator.
+    pub kind: DeviceKind,
+    /// Whether it is a stand-in.
+    pub simulated: bool,
+    /// True for the native tracker, and false for PyTorch's own history.
+    pub native: bool,
+}
+
+impl Recording {
+    #[inline]
+    pub fn cuda_event(&mut self, source: &mut StackSource, heard: CudaEvent, time_us: u64) {
+        let Some(feed) = self.feeds.iter().find(|feed| feed.native) else { return };
+        let CudaEvent { index, action, address, size, lane } = heard;
+        let (device, writer) = (Device { kind: feed.kind, index }, &mut self.writer);
+        if !admit(writer, device, action, feed.simulated) {
+            return;
+        }
+        let stack = match action {
+            Action::Alloc | Action::SegmentAlloc | Action::SegmentMap | Action::Oom => {
+                source.stack(&mut self.walker, writer)
+            }
+            _ => StackId::EMPTY,
+        };
+        let lane = writer.lanes().intern(lane);
+        writer.event(device, Event { stack, lane, ..bare_event(action, address, size, time_us) });
+    }
+
+    /// Takes the snapshot's history if it follows that feed already. Otherwise it starts to follow
+    /// it, from the snapshot's final state.
+    pub fn take_snapshot(&mut self, snapshot: &Trace, feed: Feed, time_us: u64) {
+        let following = self.feeds.contains(&feed);
+        if following && feed.native {
+            return;
+        }
+        self.feeds.retain(|it| it.kind != feed.kind);
+        self.feeds.push(feed);
+        let mut import = Import {
+            from: snapshot,
+            writer: &mut self.writer,
+            stretch: 0,
+            stacks: HashMap::default(),
+        };
+        for history in &snapshot.devices {
+            let device = Device { kind: feed.kind, ..history.device };
+            if following {
+                import.history(history, device, feed.simulated, time_us);
+            } else if let Some(stretch) = history.stretches.last() {
+                import.state(
+                    device,
+                    feed.simulated,
+                    &stretch.state_after(device, stretch.events.len()),
+                );
+            }
+        }
+        if let Some(settings) = snapshot.fact(None, fact::ALLOCATOR_SETTINGS) {
+            self.writer.set_fact(None, fact::ALLOCATOR_SETTINGS, settings);
+        }
+    }
+}
+
+/// Introduces a device at its first real event. Taking a snapshot makes an entry on every device.
+#[inline]
+fn admit(writer: &mut Writer, device: Device, action: Action, simulated: bool) -> bool {
+    let known = writer.state(device).is_some();
+    if !known && action != Action::Snapshot {
+        writer.add_device(device, simulated, State::default());
+    }
+    known || action != Action::Snapshot
+}
+
+/// Copies from a snapshot into a writer's tables.
+struct Import<'a> {
+    from: &'a Trace,
+    writer: &'a mut Writer,
+    /// The stretch that `stacks` holds for.
+    stretch: u32,
+    stacks: HashMap<StackId, StackId>,
+}
+
+impl Import<'_> {
+    fn stack(&mut self, stack: StackId) -> StackId {
+        if std::mem::replace(&mut self.stretch, self.writer.stretch()) != self.stretch {
+            self.stacks.clear();
+        }
+        *self
+            .stacks
+            .entry(stack)
+            .or_insert_with(|| self.writer.stacks().import(&self.from.stacks, stack))
+    }
+
+    fn lane(&mut self, lane: LaneId) -> LaneId {
+        self.writer.lanes().intern(self.from.lanes.get(lane))
+    }
+
+    /// Makes `state` the device's, unless that has the same totals already.
+    fn state(&mut self, device: Device, simulated: bool, state: &State) {
+        if self.writer.state(device).map(|it| it.usage).unwrap_or_default() == state.usage {
+            return;
+        }
+        let mut copy = State { usage: state.usage, ..State::default() };
+        for (address, mut segment) in state.segments.iter() {
+            segment.lane = self.lane(segment.lane);
+            copy.segments.insert(address, segment);
+        }
+        for (&address, &(mut block)) in &state.blocks {
+            (block.stack, block.lane) = (self.stack(block.stack), self.lane(block.lane));
+            copy.blocks.insert(address, block);
+        }
+        self.writer.add_device(device, simulated, copy);
+    }
+
+    fn history(&mut self, history: &DeviceTrace, device: Device, simulated: bool, now_us: u64) {
+        for stretch in &history.stretches {
+            let expected = self.writer.state(device).map(|it| it.usage).unwrap_or_default();
+            if expected != stretch.start.usage && history.start != Start::Whole {
+                let gap = "PyTorch's history lost events between two readings of it, so a peak may be missing.";
+                self.writer.set_fact(None, fact::GAP, gap);
+            }
+            self.state(device, simulated, &stretch.start);
+            // Our own snapshots are not the job's doing.
+            for event in stretch.events.iter().filter(|it| it.action != Action::Snapshot) {
+                admit(self.writer, device, event.action, simulated);
+                let time_us = if event.time_us == 0 { now_us } else { event.time_us };
+                let (stack, lane) = (self.stack(event.stack), self.lane(event.lane));
+                self.writer.event(device, Event { stack, lane, time_us, ..event });
+            }
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Finds the stack for an event, including what a backward pass adds to it.
+
+use memgauge_trace::StackId;
+
+use crate::native::{Autograd, Backward, Caller, Interpreter, Walker};
+use crate::writer::Writer;
+
+/// The interfaces that have been proven, and the backward passes under way.
+pub struct StackSource {
+    pub interpreter: Option<Interpreter>,
+    pub autograd: Option<Autograd>,
+    /// Only the outermost: checkpointing starts passes from within a pass.
+    passes: Vec<(u64, Caller)>,
+    next_pass: u64,
+}
+
+impl StackSource {
+    pub const fn new() -> Self {
+        Self { interpreter: None, autograd: None, passes: Vec::new(), next_pass: 0 }
+    }
+
+    pub fn set_installed(&mut self, wanted: bool) {
+        if let Some(interpreter) = &self.interpreter {
+            interpreter.watch_code(wanted);
+        }
+        if let Some(autograd) = &mut self.autograd {
+            autograd.redirects.set_installed(wanted);
+        }
+        if !wanted {
+            self.passes.clear();
+        }
+    }
+
+    /// The calling thread is starting a backward pass. Gives an id if its end must be told.
+    pub fn backward_began(&mut self) -> Option<u64> {
+        if !self.passes.is_empty() && self.autograd.as_mut()?.part().is_some() {
+            return None;
+        }
+        self.next_pass += 1;
+        self.passes.push((self.next_pass, self.interpreter.as_ref()?.caller()));
+        Some(self.next_pass)
+    }
+
+    pub fn backward_ended(&mut self, id: u64) {
+        self.passes.retain(|pass| pass.0 != id);
+    }
+
+    /// The calling thread's stack, in the writer's table.
+    #[inline]
+    pub fn stack(&mut self, walker: &mut Walker, writer: &mut Writer) -> StackId {
+        let Some(interpreter) = &self.interpreter else { return StackId::EMPTY };
+        let backward = self.passes.first().and_then(|(_, first)| {
+            let node = self.autograd.as_mut()?.part()?;
+            let mut callers = self.passes.iter().map(|pass| &pass.1);
+            let own = callers.clone().find(|it| it.is_this_thread(interpreter));
+            // With passes from different places at once, a device's thread could be serving any.
+            let only = callers.all(|it| it.is_same_place(first)).then_some(first);
+            Some(Backward { node, caller: own.or(only) })
+        });
+        walker.stack(interpreter, backward, writer)
+    }
+}

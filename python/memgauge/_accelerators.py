@@ -1,0 +1,101 @@
+"""The one adapter for all that differs between accelerators, and between versions of torch."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from memgauge import _native, _torch
+
+KINDS = ("cuda", "xpu", "npu")
+
+Snapshot = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    """A backend of this build. Only `when_initialised` may be used before it is initialised."""
+
+    kind: str
+    module: Any
+
+    @staticmethod
+    def find(kind: str) -> Accelerator | None:
+        """Asks no driver, as even counting devices can spoil a later fork."""
+        built = {
+            "cuda": hasattr(torch._C, "_cuda_getDeviceCount"),
+            "xpu": bool(getattr(torch._C, "_has_xpu", False)),
+            "npu": "torch_npu" in sys.modules,
+        }
+        module = getattr(torch, kind, None) if built[kind] else None
+        return Accelerator(kind, module) if module else None
+
+    def when_initialised(self, callback: Callable[[], None]) -> None:
+        """Calls back now if the job has initialised the backend, and otherwise when it does."""
+        self.module._lazy_call(callback)
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.kind == "cuda" and not torch.version.hip
+
+    def attach_tracker(self) -> str | None:
+        """Why the allocator cannot be heard natively, or None once it is."""
+        return _native.attach_cuda_tracker(entries_have_pools=torch.__version__ >= "2.8.0a0")
+
+    def devices(self) -> list[tuple[str, int]]:
+        """The name and the capacity of each. This makes no context on any of them."""
+        properties = map(self.module.get_device_properties, range(self.module.device_count()))
+        return [(each.name, each.total_memory) for each in properties]
+
+    def statistics(self, index: int) -> Any:
+        return self.module.memory_stats_as_nested_dict(index)
+
+    def snapshot(self) -> Snapshot:
+        snapshot: Snapshot = self.module.memory._snapshot()
+        for trace in snapshot["device_traces"]:
+            # An NPU puts three made-up entries in front for each workspace, in every snapshot.
+            while trace and trace[0]["action"] == "workspace_snapshot":
+                del trace[:3]
+        return {key: value for key, value in snapshot.items() if not key.startswith("host_")}
+
+    @property
+    def has_history(self) -> bool:
+        return hasattr(self.module.memory, "_record_memory_history")
+
+    def history_is_on(self) -> bool | None:
+        """None where the backend cannot tell."""
+        ask = getattr(torch._C, f"_{self.kind}_isHistoryEnabled", None)
+        return ask() if ask else None
+
+    def restart_history(self, cpp_stacks: bool, max_entries: int) -> None:
+        record = self.module.memory._record_memory_history
+        # An NPU has no such argument, and clears its history at every call.
+        takes_clear = "clear_history" in inspect.signature(record).parameters
+        record(
+            "all",
+            context="alloc",
+            stacks="all" if cpp_stacks else "python",
+            max_entries=max_entries,
+            **({"clear_history": True} if takes_clear else {}),
+        )
+
+    def stop_history(self) -> None:
+        self.module.memory._record_memory_history(None)
+
+    def after_history_change(self, callback: Callable[[], None]) -> list[_torch.Undo]:
+        """Calls back whenever anyone turns the history on or off."""
+        module = self.module.memory
+        inner = ("_record_memory_history_impl", "_record_memory_history_legacy")
+        names = inner if hasattr(module, inner[0]) else ("_record_memory_history",)
+        return [_torch.after_call(module.__name__, name, callback) for name in names]
+
+    def on_out_of_memory(self, callback: Callable[[], None]) -> None:
+        """For good, on the thread that failed, before the exception. An XPU has no such hook."""
+        native = sys.modules["torch_npu"]._C if self.kind == "npu" else torch._C
+        if attach := getattr(native, f"_{self.kind}_attach_out_of_memory_observer", None):
+            attach(lambda *_: callback())

@@ -1,0 +1,28 @@
+"""Generated kernels would take minutes to build and tune, only to do nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from memgauge import _simulation
+from memgauge._dry_run.patch import Wrapper, wrap
+
+
+def stand_in() -> None:
+    @wrap("torch:compile")
+    def _compile(original: Wrapper, *args: Any, **options: Any) -> Any:
+        if options.get("backend") in (None, "inductor"):
+            _simulation.note(
+                "torch.compile ran its graphs one operator at a time. Fusion skips temporaries, "
+                "so the true peak is usually lower, and far lower with flex_attention."
+            )
+            options = {**options, "backend": "eager", "mode": None, "options": None}
+        return original(*args, **options)
+
+    @wrap("triton.runtime.jit:JITFunction.run")
+    @wrap("triton.runtime.autotuner:Autotuner.run")
+    def _launch(*_: Any, **__: Any) -> None:
+        _simulation.note(
+            "Triton kernels were skipped. Their inputs and outputs are counted, but not the copies "
+            "that autotuning makes, so the first step's true peak may be higher."
+        )

@@ -1,0 +1,75 @@
+"""The stand-in for CUDA, under PyTorch's real CUDA build."""
+
+import json
+import re
+from pathlib import Path
+
+import memgauge
+import pytest
+from support import MiB, execute, warnings
+
+GiB = 1 << 30
+
+
+def test_ordinary_pytorch_code_runs_unchanged(job):
+    result = job.copy("features.py").dry_run("--devices=2", "--steps=99")
+    problems = json.loads(result.stdout.splitlines()[0])
+    assert len(problems) >= 12
+    assert "\n".join(filter(None, problems.values())) == ""
+    notes = " ".join(job.report()["notes"])
+    for stand_in in ("cuDNN (convolutions", "recurrent layers", "FFTs", "called cusolverDnCreate"):
+        assert stand_in in notes
+
+
+@pytest.mark.parametrize(
+    ("gpu", "gib", "capability"),
+    [("a100-40gb", 39.4, 8), ("b200", 178.4, 10), ("RTX 4090", 23.5, 8), ("t4", 14.6, 7)],
+)
+def test_a_profile_is_what_pytorch_sees(job, gpu, gib, capability):
+    job.write("""
+        x = torch.ones(1, 2, 64, 64, device="cuda", dtype=torch.half, requires_grad=True)
+        torch.nn.functional.scaled_dot_product_attention(x, x, x).sum().backward()
+        torch.nn.functional.conv2d(x, x[..., :3, :3]).sum().backward()
+        (x @ x).flatten().sort()
+        print(torch.cuda.get_device_capability()[0], torch.cuda.mem_get_info()[1])
+    """)
+    major, total = map(int, job.dry_run("--gpu", gpu).stdout.split()[:2])
+    assert (major, round(total / GiB, 1), job.gpu()["capacity_bytes"]) == (capability, gib, total)
+
+
+def test_every_call_that_torch_imports_is_answered():
+    import torch
+
+    def symbols(option, *paths):
+        lines = execute(["nm", "-D", option, *paths]).stdout
+        return set(re.findall(r" [TUw] ((?:__cuda|cuda|cu|cudnn|cufft)[A-Z]\w+)", lines))
+
+    names = ("c10_cuda", "torch_cuda", "torch_python", "caffe2_nvrtc")
+    libraries = [Path(torch.__path__[0], f"lib/lib{name}.so") for name in names]
+    imported = symbols("--undefined-only", *libraries)
+    ours = symbols("--defined-only", Path(memgauge.__path__[0], "libsimgpu.so"))
+    # NVIDIA's own library answers these with no driver, or fails by itself.
+    harmless = re.compile(r"cuFile|cudnnGet(Version|CudartVersion|Property|(Last)?ErrorString)")
+    assert len(imported) > 150
+    assert [name for name in imported - ours if not harmless.match(name)] == []
+
+
+def test_a_call_that_reaches_nvidias_own_runtime_fails_by_name(job):
+    result = job.write("""
+        import ctypes
+        spike(1, "cuda")
+        runtime = ctypes.CDLL(f"libcudart.so.{torch.version.cuda[:2]}")
+        print(runtime.cudaDeviceGetCacheConfig(ctypes.byref(ctypes.c_int())) != 0)
+        spike(2, "cuda")
+    """).dry_run()
+    assert result.stdout.startswith("True\n")
+    (warning,) = warnings(result)
+    assert "cannot simulate cudaDeviceGetCacheConfig" in warning
+    assert job.gpu()["peak_requested_bytes"] == 2 * MiB
+
+
+def test_the_scripts_own_choice_of_devices_holds_and_the_callers_does_not(job):
+    source = "print(torch.cuda.device_count(), spike(1, 'cuda').device)"
+    assert job.write(source).dry_run(env={"CUDA_VISIBLE_DEVICES": ""}).stdout[:9] == "1 cuda:0\n"
+    job.write(f"os.environ['CUDA_VISIBLE_DEVICES'] = '5,6'; {source}")
+    assert job.dry_run().stdout[:9] == "2 cuda:0\n"
