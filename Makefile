@@ -34,9 +34,9 @@ bench: install
 	$(BIN)/python benchmarks/record_cpu.py
 	$(BIN)/python benchmarks/record_cuda.py
 
-# make test-pythons PYTHONS="python3.10 python3.14" [TORCH=torch==2.4.1]
+# Other versions of Python and torch: see docs/development.md.
 test-pythons: wheel
-	UV=$(UV) TORCH="$(TORCH)" tests/on-pythons $(PYTHONS)
+	UV=$(UV) tests/on-pythons $(PYTHONS)
 
 lock: $(VENV)/ready
 	$(UV) pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate \

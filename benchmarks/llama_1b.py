@@ -25,6 +25,7 @@ def build():
         with torch.autocast("cuda", torch.bfloat16):
             loss = model(tokens, labels=tokens).loss
         loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
 

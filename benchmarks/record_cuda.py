@@ -14,8 +14,8 @@ from pathlib import Path
 
 import simulated
 
-ROUNDS, STEPS = 150, 2
-LONG_RUN, SHORT_RUN = 4000, 100
+ROUNDS, STEPS = 100, 3
+LONG_RUN, SHORT_RUN = 3000, 100
 
 
 def resident_mib():

@@ -77,7 +77,7 @@ impl Recording {
 /// Introduces a device at its first real event. Taking a snapshot makes an entry on every device.
 #[inline]
 fn admit(writer: &mut Writer, device: Device, action: Action, simulated: bool) -> bool {
-    let known = writer.state(device).is_some();
+    let known = writer.usage(device).is_some();
     if !known && action != Action::Snapshot {
         writer.add_device(device, simulated, State::default());
     }
@@ -110,7 +110,7 @@ impl Import<'_> {
 
     /// Makes `state` the device's, unless that has the same totals already.
     fn state(&mut self, device: Device, simulated: bool, state: &State) {
-        if self.writer.state(device).map(|it| it.usage).unwrap_or_default() == state.usage {
+        if self.writer.usage(device).unwrap_or_default() == state.usage {
             return;
         }
         let mut copy = State { usage: state.usage, ..State::default() };
@@ -127,7 +127,7 @@ impl Import<'_> {
 
     fn history(&mut self, history: &DeviceTrace, device: Device, simulated: bool, now_us: u64) {
         for stretch in &history.stretches {
-            let expected = self.writer.state(device).map(|it| it.usage).unwrap_or_default();
+            let expected = self.writer.usage(device).unwrap_or_default();
             if expected != stretch.start.usage && history.start != Start::Whole {
                 let gap = "PyTorch's history lost events between two readings of it, so a peak may be missing.";
                 self.writer.set_fact(None, fact::GAP, gap);

@@ -7,9 +7,78 @@ static ORIGIN: LazyLock<(Instant, u64)> = LazyLock::new(|| {
 });
 
 /// Microseconds since the Unix epoch, by a clock that never steps back.
-#[inline]
 pub fn now_us() -> u64 {
     let (instant, origin_us) = *ORIGIN;
-    let elapsed = instant.elapsed();
-    origin_us + elapsed.as_secs() * 1_000_000 + u64::from(elapsed.subsec_micros())
+    origin_us + instant.elapsed().as_micros() as u64
+}
+
+/// [`now_us`] at a fraction of its cost, which was a sixth of an event's.
+///
+/// It counts the processor's ticks from the last true reading, and takes another every millisecond
+/// or so. A counter that jumps, as between sockets, can therefore do no more harm than that.
+pub struct QuickClock {
+    /// The latest true reading, and the ticks at it.
+    anchor: (u64, u64),
+    /// Microseconds a tick, times 2^32. Zero until two readings have been far enough apart.
+    rate: u64,
+    latest_us: u64,
+}
+
+/// How many ticks a true reading is good for.
+const REACH: u64 = 1 << 21;
+
+impl QuickClock {
+    pub const fn new() -> Self {
+        Self { anchor: (0, 0), rate: 0, latest_us: 0 }
+    }
+
+    #[inline]
+    pub fn now_us(&mut self) -> u64 {
+        let elapsed = ticks().wrapping_sub(self.anchor.1);
+        if elapsed < REACH && self.rate != 0 {
+            self.latest_us = self.latest_us.max(self.anchor.0 + ((elapsed * self.rate) >> 32));
+            return self.latest_us;
+        }
+        self.true_now_us()
+    }
+
+    /// Later than or equal to every time given before.
+    #[cold]
+    pub fn true_now_us(&mut self) -> u64 {
+        let now = (now_us(), ticks());
+        let (micros, elapsed) = (now.0 - self.anchor.0, now.1.wrapping_sub(self.anchor.1));
+        if elapsed >= REACH {
+            // No counter is slower than 100 MHz, so a higher rate comes of a jump or of the first call.
+            let rate = (u128::from(micros) << 32) / u128::from(elapsed);
+            self.rate = if rate <= (1 << 32) / 100 { rate as u64 } else { 0 };
+            self.anchor = now;
+        }
+        self.latest_us = self.latest_us.max(now.0);
+        self.latest_us
+    }
+}
+
+/// Where this stands still, every reading is a true one.
+#[inline]
+fn ticks() -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has the instruction, and the system's own clock uses it.
+    return unsafe { std::arch::x86_64::_rdtsc() };
+    #[cfg(not(target_arch = "x86_64"))]
+    0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quick_readings_never_step_back_and_stay_near_true_ones() {
+        let (mut clock, mut latest) = (QuickClock::new(), 0);
+        for _ in 0..500_000 {
+            let (before, quick, after) = (now_us(), clock.now_us(), now_us());
+            assert!(quick >= latest && (before - 25_000..after + 25_000).contains(&quick));
+            latest = quick;
+        }
+    }
 }

@@ -8,6 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use memgauge_trace::{Action, Device, DeviceKind, GcPause, Lane, Outcome, Rank, Trace, Usage};
 
+use crate::clock::QuickClock;
 use crate::native::{self, Autograd, Redirects};
 use crate::recording::{Options, Recording, StepResult, bare_event};
 use crate::stacks::StackSource;
@@ -17,6 +18,7 @@ static HUB: Mutex<Hub> = Mutex::new(Hub {
     recordings: Vec::new(),
     next_id: 0,
     stacks: StackSource::new(),
+    clock: QuickClock::new(),
     cuda_events: 0,
     cpu_hooks: None,
     overheard: None,
@@ -45,6 +47,7 @@ pub struct Hub {
     recordings: Vec<(RecordingId, Recording)>,
     next_id: u64,
     stacks: StackSource,
+    clock: QuickClock,
     /// How many the tracker has heard that moved memory.
     cuda_events: u64,
     /// Set once the hooks are proven.
@@ -89,7 +92,7 @@ impl Hub {
         if let Some(overheard) = &mut self.overheard {
             return overheard.push((action, address, size));
         }
-        let event = bare_event(action, address, size, now_us());
+        let event = bare_event(action, address, size, self.clock.now_us());
         for (_, recording) in &mut self.recordings {
             recording.cpu_event(Some(&mut self.stacks), event);
         }
@@ -98,7 +101,7 @@ impl Hub {
     #[inline]
     pub fn cuda_event(&mut self, event: CudaEvent) {
         self.cuda_events += u64::from(event.action != Action::Snapshot);
-        let time_us = now_us();
+        let time_us = self.clock.now_us();
         for (_, recording) in &mut self.recordings {
             recording.cuda_event(&mut self.stacks, event, time_us);
         }
@@ -219,7 +222,7 @@ pub fn shut_down() {
 /// Ends a step in every recording. Once one is `manual`, those that are not are ignored.
 pub fn step(manual: bool) -> Vec<(RecordingId, StepResult)> {
     while_listening(|hub| {
-        let time_us = now_us();
+        let time_us = hub.clock.true_now_us();
         let recordings = hub.recordings.iter_mut();
         recordings.filter_map(|(id, it)| Some((*id, it.step(manual, time_us)?))).collect()
     })
@@ -229,7 +232,7 @@ pub fn step(manual: bool) -> Vec<(RecordingId, StepResult)> {
 /// Where the hooks cannot be used: records how `live` differs from the last count.
 pub fn count_cpu_tensors(live: &[(u64, u64)]) {
     while_listening(|hub| {
-        let time_us = now_us();
+        let time_us = hub.clock.true_now_us();
         hub.recordings.iter_mut().for_each(|(_, it)| it.count_cpu_tensors(live, time_us));
     });
 }
@@ -246,7 +249,7 @@ pub fn cuda_usage() -> Vec<(u8, Usage)> {
         hub.recordings.iter().filter(|(_, it)| it.feeds.iter().any(|feed| feed.native));
     let Some((_, Recording { writer, .. })) = native.next() else { return Vec::new() };
     let devices = writer.devices().filter(|device| device.kind == DeviceKind::Cuda);
-    devices.filter_map(|device| Some((device.index, writer.state(device)?.usage))).collect()
+    devices.filter_map(|device| Some((device.index, writer.usage(device)?))).collect()
 }
 
 /// Gives every recording a snapshot: see `Recording::take_snapshot`.

@@ -66,7 +66,8 @@ impl Recording {
         let writer = &mut self.writer;
         // A free comes with no size. An allocation at a live address means that its free went by a
         // way that we do not hear, such as a library loaded after the hooks were set.
-        if let Some(block) = writer.state(Device::CPU).and_then(|it| it.blocks.get(&event.address))
+        if let Some(block) =
+            writer.state(Device::CPU).and_then(|it| it.blocks.get(&event.address)).copied()
         {
             writer.event(
                 Device::CPU,
@@ -109,7 +110,7 @@ impl Recording {
         self.writer.step(StepRecord { number: self.steps, time_us, manual });
         Some(StepResult {
             number: self.steps,
-            cpu_usage: self.writer.state(Device::CPU).map(|it| it.usage).unwrap_or_default(),
+            cpu_usage: self.writer.usage(Device::CPU).unwrap_or_default(),
             cpu_peak: self.writer.totals(Device::CPU).unwrap_or_default().peak,
             accelerator: self
                 .writer

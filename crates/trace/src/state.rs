@@ -17,17 +17,17 @@ impl Usage {
     /// Moves past one event on `device`. Sizes from a file can be anything, so this saturates.
     #[inline]
     pub fn apply(&mut self, device: Device, action: Action, size: u64) {
-        match action {
-            Action::Alloc => self.requested = self.requested.saturating_add(size),
-            Action::FreeCompleted => self.requested = self.requested.saturating_sub(size),
-            Action::SegmentAlloc | Action::SegmentMap => {
-                self.reserved = self.reserved.saturating_add(size);
-            }
-            Action::SegmentFree | Action::SegmentUnmap => {
-                self.reserved = self.reserved.saturating_sub(size);
-            }
-            Action::FreeRequested | Action::Snapshot | Action::Annotate | Action::Oom => {}
-        }
+        // Actions come in no order that a processor could predict, so this has no branch on them.
+        let size_if = |wanted: bool| size * u64::from(wanted);
+        let moved =
+            |bytes: u64, up, down| bytes.saturating_add(size_if(up)).saturating_sub(size_if(down));
+        self.requested =
+            moved(self.requested, action == Action::Alloc, action == Action::FreeCompleted);
+        self.reserved = moved(
+            self.reserved,
+            matches!(action, Action::SegmentAlloc | Action::SegmentMap),
+            matches!(action, Action::SegmentFree | Action::SegmentUnmap),
+        );
         if !device.caches() {
             self.reserved = self.requested;
         }

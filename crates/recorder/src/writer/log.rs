@@ -101,8 +101,14 @@ impl Log {
         self.stretch_budget
     }
 
-    #[inline]
+    #[inline(never)]
     pub fn write(&mut self, record: Record<'_>) {
+        self.write_inline(record);
+    }
+
+    /// For events. Their code is cold by each next call, so it should be short and in one piece.
+    #[inline(always)]
+    pub fn write_inline(&mut self, record: Record<'_>) {
         let bytes = self.encoder.encode(record);
         self.stretch_len += bytes.len() as u64;
         let (Flow::Writing, Some(Opened { producer, .. })) = (self.flow, &mut self.file) else {

@@ -30,6 +30,8 @@ use memgauge_trace::{
 /// A stretch may add this many stack nodes, and so may its list of live blocks.
 const MAX_NODES: usize = 60_000;
 
+const MAX_BACKLOG: usize = 8192;
+
 /// Shorter pauses outlive their stretch only as part of their step's total.
 const LONG_PAUSE_US: u64 = 1000;
 
@@ -51,11 +53,39 @@ pub struct Writer {
 struct Tracked {
     device: Device,
     simulated: bool,
+    usage: Usage,
+    /// Behind by the events in `backlog`. See [`Self::state`].
     state: State,
+    backlog: Vec<Event>,
     totals: Totals,
     step_peak: Usage,
     /// The stretches with the requested peak, the latest OOM and the reserved peak.
     landmarks: [Option<u32>; 3],
+}
+
+impl Tracked {
+    /// What is live. The table of blocks is out of the cache by the next event, so it is brought up to
+    /// date in batches, for which it is fetched once.
+    #[inline(never)]
+    fn state(&mut self) -> &mut State {
+        self.backlog.drain(..).for_each(|event| self.state.apply(self.device, event));
+        &mut self.state
+    }
+
+    #[inline]
+    fn defer(&mut self, event: Event) {
+        // Nearly every free is completed by the very next event, which then says it all.
+        let completes = |last: &mut Event| {
+            (last.action, event.action, last.address)
+                == (Action::FreeRequested, Action::FreeCompleted, event.address)
+        };
+        self.backlog.pop_if(completes);
+        self.backlog.push(event);
+        ring::prefetch(self.backlog.as_ptr().wrapping_add(self.backlog.len() + 4).cast());
+        if self.backlog.len() == MAX_BACKLOG {
+            self.state();
+        }
+    }
 }
 
 impl Writer {
@@ -126,8 +156,14 @@ impl Writer {
 
     /// What is live on a device that has been seen.
     #[inline]
-    pub fn state(&self, device: Device) -> Option<&State> {
-        self.slot(device).map(|slot| &self.devices[slot].state)
+    pub fn state(&mut self, device: Device) -> Option<&State> {
+        self.slot(device).map(|slot| &*self.devices[slot].state())
+    }
+
+    /// The bytes in use on a device that has been seen.
+    #[inline]
+    pub fn usage(&self, device: Device) -> Option<Usage> {
+        self.slot(device).map(|slot| self.devices[slot].usage)
     }
 
     /// The devices that have been seen.
@@ -146,6 +182,7 @@ impl Writer {
     }
 
     /// Starts a device's history from `state`. If it has a history, that has a gap here.
+    #[cold]
     pub fn add_device(&mut self, device: Device, simulated: bool, state: State) {
         if let Some(slot) = self.slot(device) {
             let tracked = &mut self.devices[slot];
@@ -154,19 +191,29 @@ impl Writer {
                 events: tracked.totals.events + 1,
                 peak: tracked.totals.peak.max(state.usage),
             };
-            (tracked.step_peak, tracked.state) = (tracked.step_peak.max(state.usage), state);
+            (tracked.step_peak, tracked.usage) = (tracked.step_peak.max(state.usage), state.usage);
+            *tracked.state() = state;
             return self.list(slot, None);
         }
         self.open_from(true);
         let (step_peak, here) = (state.usage, Some(self.stretch()));
         let totals = Totals { events: 0, peak: step_peak };
         let landmarks = [here, None, here];
-        self.devices.push(Tracked { device, simulated, state, totals, step_peak, landmarks });
+        self.devices.push(Tracked {
+            device,
+            simulated,
+            usage: state.usage,
+            state,
+            backlog: Vec::new(),
+            totals,
+            step_peak,
+            landmarks,
+        });
         self.list(self.devices.len() - 1, None);
     }
 
     /// Records an event.
-    #[inline]
+    #[inline(always)]
     pub fn event(&mut self, device: Device, event: Event) {
         let slot = self.slot(device).unwrap_or_else(|| {
             self.add_device(device, false, State::default());
@@ -176,8 +223,9 @@ impl Writer {
 
         let here = Some(self.log.stretch());
         let tracked = &mut self.devices[slot];
-        tracked.state.apply(device, event);
-        let (usage, peak) = (tracked.state.usage, tracked.totals.peak);
+        tracked.usage.apply(device, event.action, event.size);
+        tracked.defer(event);
+        let (usage, peak) = (tracked.usage, tracked.totals.peak);
         let news = [
             usage.requested > peak.requested,
             event.action == Action::Oom,
@@ -199,7 +247,7 @@ impl Writer {
         // The first step covers everything so far, even if it supersedes inferred ones.
         let first = step.number == 1;
         for tracked in &mut self.devices {
-            let usage = tracked.state.usage;
+            let usage = tracked.usage;
             let step_peak = std::mem::replace(&mut tracked.step_peak, usage);
             let peak = if first { tracked.totals.peak } else { step_peak };
             let stats = [
@@ -255,7 +303,7 @@ impl Writer {
     }
 
     /// Writes a record that needs its stack defined and its lane selected.
-    #[inline]
+    #[inline(always)]
     fn write_in(&mut self, device: Device, lane: LaneId, stack: StackId, record: Record<'_>) {
         if stack != StackId::EMPTY {
             self.log.define(&self.stacks);
@@ -264,10 +312,10 @@ impl Writer {
             self.selected = Some((device, lane));
             self.log.write(Record::Select(device, self.lanes.get(lane)));
         }
-        self.log.write(record);
+        self.log.write_inline(record);
     }
 
-    #[inline]
+    #[inline(always)]
     fn rotate_past(&mut self, budget: u64) {
         let (len, nodes) = self.after_listing;
         if self.log.stretch_len() - len > budget
@@ -294,7 +342,7 @@ impl Writer {
     /// first. Their stacks move over from `old`, if they are not in the current table.
     fn list(&mut self, slot: usize, old: Option<&Stacks>) {
         let Tracked { device, simulated, totals, .. } = self.devices[slot];
-        let mut state = std::mem::take(&mut self.devices[slot].state);
+        let mut state = std::mem::take(self.devices[slot].state());
         self.log.write(Record::Device(DeviceRecord {
             device,
             simulated,

@@ -25,6 +25,8 @@ struct Ring {
 pub struct Producer {
     ring: Arc<Ring>,
     position: Position,
+    /// Bytes that are known to be free, which spares us the consumer's cache line.
+    room: usize,
 }
 
 /// The only reader of a ring.
@@ -39,8 +41,11 @@ pub fn new(file: Option<&File>, start: usize, len: usize) -> io::Result<(Produce
         Some(file) => options.map_raw(file)?,
         None => options.map_anon()?.into(),
     };
+    // Otherwise the first write to each page would stop an allocation for a fault.
+    #[cfg(target_os = "linux")]
+    let _ = map.advise(memmap2::Advice::PopulateWrite);
     let ring = Arc::new(Ring { map, start, len, drained: AtomicU32::new(0) });
-    Ok((Producer { ring: ring.clone(), position: Position::default() }, Consumer(ring)))
+    Ok((Producer { ring: ring.clone(), position: Position::default(), room: 0 }, Consumer(ring)))
 }
 
 impl Ring {
@@ -72,12 +77,14 @@ impl Producer {
     }
 
     /// Writes and commits a record, unless there is no room for it.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, record: &[u8]) -> bool {
         // A reader of the file allows for one record's worth of torn bytes behind the oldest.
-        if self.backlog() + record.len() > self.ring.len - MAX_RECORD_LEN {
-            return false;
+        if self.room < record.len() {
+            self.room = (self.ring.len - MAX_RECORD_LEN).saturating_sub(self.backlog());
         }
+        let Some(room) = self.room.checked_sub(record.len()) else { return false };
+        self.room = room;
         let (target, room) = self.ring.locate(self.position.offset);
         let (first, wrapped) = record.split_at(record.len().min(room));
         // SAFETY: both pieces lie inside the ring, and by the check above in bytes that the
@@ -88,9 +95,21 @@ impl Producer {
                 self.ring.locate(0).0.copy_from_nonoverlapping(wrapped.as_ptr(), wrapped.len());
             }
         }
+        // The consumer's core has the lines ahead, and waiting for one would cost more than all else.
+        prefetch(self.ring.locate(self.position.offset.wrapping_add(192)).0);
         self.position = self.position.after(record);
         self.ring.committed().store(self.position.to_word().to_le(), Release);
         true
+    }
+}
+
+/// Starts to fetch a line that will be written soon.
+#[inline]
+pub fn prefetch(_line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a hint, which cannot fault.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
     }
 }
 

@@ -1,5 +1,7 @@
+use std::hint::select_unpredictable;
+
 use super::record::{Previous, tag};
-use super::varint::{put, zigzag};
+use super::varint::{self, put, zigzag};
 use super::{MAX_RECORD_LEN, Record};
 use crate::{Device, Event, StackId, Stacks};
 
@@ -7,24 +9,29 @@ use crate::{Device, Event, StackId, Stacks};
 const MAX_TEXT_LEN: usize = MAX_RECORD_LEN - 64;
 
 /// Turns the records of a stretch into bytes.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Encoder {
-    bytes: Vec<u8>,
+    bytes: Box<[u8; MAX_RECORD_LEN]>,
     previous: Previous,
     /// How many names (not counting the empty one), frames and stacks the stretch has defined.
     defined: [usize; 3],
 }
 
+impl Default for Encoder {
+    fn default() -> Self {
+        Self { bytes: Box::new([0; _]), previous: Previous::default(), defined: [0; 3] }
+    }
+}
+
 impl Encoder {
     /// The bytes of `record`, at most [`MAX_RECORD_LEN`] of them. Longer text is cut.
-    #[inline]
+    #[inline(always)]
     pub fn encode(&mut self, record: Record<'_>) -> &[u8] {
-        self.bytes.clear();
-        match record {
+        let len = match record {
             Record::Event(event) => self.event(event),
             other => self.other(other),
-        }
-        &self.bytes
+        };
+        &self.bytes[..len]
     }
 
     /// The first entry of `stacks` that this stretch has not defined yet, which the caller must
@@ -44,30 +51,36 @@ impl Encoder {
         Some(record)
     }
 
-    #[inline]
-    fn event(&mut self, event: Event) {
+    #[inline(always)]
+    fn event(&mut self, event: Event) -> usize {
         let Event { action, address, size, stack, time_us, .. } = event;
         let previous = std::mem::replace(&mut self.previous, Previous { address, size, time_us });
-        let out = &mut self.bytes;
-        out.push(action as u8);
-        if (address, size) == (previous.address, previous.size) {
-            out[0] |= tag::SAME_BLOCK;
-        } else {
-            put(out, zigzag(address.wrapping_sub(previous.address)));
-            put(out, size);
+        let same_block = (address, size) == (previous.address, previous.size);
+        let (has_stack, same_time) = (stack != StackId::EMPTY, time_us == previous.time_us);
+        let out = &mut self.bytes[..];
+        let flag = |bit: u8, is_set: bool| bit * u8::from(is_set);
+        out[0] = action as u8
+            | flag(tag::SAME_BLOCK, same_block)
+            | flag(tag::HAS_STACK, has_stack)
+            | flag(tag::SAME_TIME, same_time);
+        // A free's completion, which is a third of all events on an accelerator.
+        if same_block && same_time && !has_stack {
+            return 1;
         }
-        if stack != StackId::EMPTY {
-            out[0] |= tag::HAS_STACK;
-            put(out, stack.0.into());
-        }
-        if time_us == previous.time_us {
-            out[0] |= tag::SAME_TIME;
-        } else {
-            put(out, zigzag(time_us.wrapping_sub(previous.time_us)));
-        }
+        let numbers = [
+            (!same_block, zigzag(address.wrapping_sub(previous.address))),
+            (!same_block, size),
+            (has_stack, stack.0.into()),
+            (!same_time, zigzag(time_us.wrapping_sub(previous.time_us))),
+        ];
+        // Writing a number that is then written over is cheaper than a branch.
+        numbers
+            .into_iter()
+            .fold(1, |at, (wanted, number)| select_unpredictable(wanted, put(out, at, number), at))
     }
 
-    fn other(&mut self, record: Record<'_>) {
+    #[inline(never)]
+    fn other(&mut self, record: Record<'_>) -> usize {
         let code = |device: Device| u64::from(device.kind as u8) << 8 | u64::from(device.index);
         let owner = |device: Option<Device>| device.map_or(0, |it| code(it) + 1);
         match record {
@@ -75,16 +88,16 @@ impl Encoder {
             Record::Begin { stretch, position } => {
                 self.previous = Previous::default();
                 self.defined = [0; 3];
-                self.fields(tag::BEGIN, &[stretch.into(), position.to_word()], "");
+                self.fields(tag::BEGIN, &[stretch.into(), position.to_word()], "")
             }
             Record::String(text) => self.fields(tag::STRING, &[], text),
             Record::Frame(frame) => {
                 let kind = u32::from(frame.kind as u8);
                 let fields = [kind, frame.file.0, frame.scope.0, frame.name.0, frame.line];
-                self.fields(tag::FRAME, &fields.map(u64::from), "");
+                self.fields(tag::FRAME, &fields.map(u64::from), "")
             }
             Record::Stack(caller, frame) => {
-                self.fields(tag::STACK, &[caller.0.into(), frame.0.into()], "");
+                self.fields(tag::STACK, &[caller.0.into(), frame.0.into()], "")
             }
             Record::Device(it) => {
                 let fields = [
@@ -96,44 +109,47 @@ impl Encoder {
                     it.usage.requested,
                     it.usage.reserved,
                 ];
-                self.fields(tag::DEVICE, &fields, "");
+                self.fields(tag::DEVICE, &fields, "")
             }
             Record::Select(device, lane) => {
                 let fields = [code(device), lane.stream, lane.pool.0, lane.pool.1];
-                self.fields(tag::SELECT, &fields, "");
+                self.fields(tag::SELECT, &fields, "")
             }
             Record::Block(address, block) => {
                 let flags = u64::from(block.inherited) | u64::from(block.pending_free) << 1;
-                self.fields(tag::BLOCK, &[address, block.size, block.stack.0.into(), flags], "");
+                self.fields(tag::BLOCK, &[address, block.size, block.stack.0.into(), flags], "")
             }
             Record::Segment(address, segment) => {
-                self.fields(tag::SEGMENT, &[address, segment.size, segment.expandable.into()], "");
+                self.fields(tag::SEGMENT, &[address, segment.size, segment.expandable.into()], "")
             }
             Record::Stat(device, name, value) => {
-                self.fields(tag::STAT, &[owner(device), value], name);
+                self.fields(tag::STAT, &[owner(device), value], name)
             }
             Record::Fact(device, key, value) => {
-                self.fields(tag::FACT, &[owner(device)], &format!("{key}={value}"));
+                self.fields(tag::FACT, &[owner(device)], &format!("{key}={value}"))
             }
             Record::Step(step) => {
-                self.fields(tag::STEP, &[step.number, step.time_us, step.manual.into()], "");
+                self.fields(tag::STEP, &[step.number, step.time_us, step.manual.into()], "")
             }
             Record::GcPause(it) => {
                 let fields = [it.start_us, it.duration_us, it.generation.into(), it.collected];
-                self.fields(tag::GC_PAUSE, &fields, "");
+                self.fields(tag::GC_PAUSE, &fields, "")
             }
             Record::End(outcome) => self.fields(tag::END, &[(outcome as u8).into()], ""),
         }
     }
 
     /// A tag, a length, numbers and then text. The length lets readers skip what they do not know.
-    fn fields(&mut self, tag: u8, numbers: &[u64], text: &str) {
+    fn fields(&mut self, tag: u8, numbers: &[u64], text: &str) -> usize {
         let end = (0..=text.len().min(MAX_TEXT_LEN)).rfind(|&end| text.is_char_boundary(end));
         let text = &text[..end.unwrap_or(0)];
-        let digits = numbers.iter().map(|&n| (n | 1).ilog2() as usize / 7 + 1).sum::<usize>();
-        self.bytes.push(tag);
-        put(&mut self.bytes, (digits + text.len()) as u64);
-        numbers.iter().for_each(|&number| put(&mut self.bytes, number));
-        self.bytes.extend(text.as_bytes());
+        let body_len =
+            numbers.iter().map(|&number| varint::len(number)).sum::<usize>() + text.len();
+        let out = &mut self.bytes[..];
+        out[0] = tag;
+        let at =
+            [body_len as u64].iter().chain(numbers).fold(1, |at, &number| put(out, at, number));
+        out[at..at + text.len()].copy_from_slice(text.as_bytes());
+        at + text.len()
     }
 }

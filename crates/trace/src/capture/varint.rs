@@ -1,12 +1,26 @@
 //! LEB128 integers, and a cursor that reads them from untrusted bytes.
 
+/// Writes `value` at `at`, and gives its end. It writes over the ten bytes from `at` on.
+///
+/// Lengths are all but random, so on the allocation path a loop would be mispredicted every time.
 #[inline]
-pub fn put(out: &mut Vec<u8>, mut value: u64) {
-    while value >= 0x80 {
-        out.push(value as u8 | 0x80);
-        value >>= 7;
-    }
-    out.push(value as u8);
+pub fn put(out: &mut [u8], at: usize, value: u64) -> usize {
+    // Moves each group of 7 bits into a byte of its own, by halves.
+    let mut word = value & 0x0fff_ffff | (value & 0x00ff_ffff_f000_0000) << 4;
+    word = word & 0x0000_3fff_0000_3fff | (word & 0x0fff_c000_0fff_c000) << 2;
+    word = word & 0x007f_007f_007f_007f | (word & 0x3f80_3f80_3f80_3f80) << 1;
+    let len = len(value);
+    let more = u64::MAX.unbounded_shl(8 * (len as u32 - 1));
+    out[at..at + 8].copy_from_slice(&(word | 0x8080_8080_8080_8080 & !more).to_le_bytes());
+    // If the top bit is set it is in a byte of its own, and also says that there is one.
+    out[at + 8..at + 10].copy_from_slice(&[(value >> 56) as u8, 1]);
+    at + len
+}
+
+/// How many bytes `value` takes.
+#[inline]
+pub fn len(value: u64) -> usize {
+    (value | 1).ilog2() as usize / 7 + 1
 }
 
 /// Maps a wrapped difference to a small number, whichever its sign.
@@ -72,11 +86,11 @@ mod tests {
 
     #[test]
     fn the_extremes_survive_a_round_trip() {
-        for value in [0, 1, 127, 128, 1 << 35, u64::MAX - 1, u64::MAX] {
-            let mut bytes = Vec::new();
-            put(&mut bytes, zigzag(value));
-            assert_eq!(Cursor(&bytes).varint().map(unzigzag), Some(value));
-            assert_eq!(Cursor(&bytes[..bytes.len() - 1]).varint(), None);
+        for value in (0..64).flat_map(|bits| [1 << bits, (1 << bits) - 1, u64::MAX << bits]) {
+            let mut bytes = [0; 10];
+            let end = put(&mut bytes, 0, zigzag(value));
+            assert_eq!(Cursor(&bytes[..end]).varint().map(unzigzag), Some(value));
+            assert_eq!(Cursor(&bytes[..end - 1]).varint(), None);
         }
         assert_eq!(zigzag(3u64.wrapping_sub(4)), 1);
     }
