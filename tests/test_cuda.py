@@ -210,6 +210,7 @@ def test_the_fallback_is_bounded_and_says_when_a_step_overflows_it(job):
         kept = spike(5, "cuda")
         update()
         print(length())
+        lost = spike(2, "cuda")
         for _ in range(70_000):
             spike(1, "cuda")
         late = spike(7, "cuda")
@@ -218,7 +219,8 @@ def test_the_fallback_is_bounded_and_says_when_a_step_overflows_it(job):
     """).dry_run(env=FORCED)
     first, second = map(int, result.stdout.split()[:2])
     assert (first <= 1, second) == (True, 200_000)
-    assert job.gpu()["peak_requested_bytes"] == 12 * MiB
+    assert job.gpu()["peak_requested_bytes"] == 14 * MiB
+    assert "lost events" in job.report()["findings"][0]["message"]
 
 
 def test_the_fallback_leaves_the_jobs_own_history_alone(job):

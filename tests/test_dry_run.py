@@ -200,3 +200,31 @@ def test_no_tracker_hears_of_it_even_if_the_script_insists(job):
         with pytest.raises(BlockingIOError):
             server.accept()
     assert list(tree(job.folder)) == ["job.py"]
+
+
+def test_rotation_pointers_and_other_formats_are_safe_too(job):
+    source = """
+        import numpy, pathlib
+        step, folder = sys.argv[1], f"run/checkpoint-{sys.argv[1]}"
+        if os.path.exists("run/checkpoint-1"):
+            rmtree("run/checkpoint-1"), remove("run/newest")
+        os.makedirs(f"{folder}.tmp/shards")
+        torch.save(torch.ones(1), f"{folder}.tmp/shards/0.pt")
+        os.rename(f"{folder}.tmp", folder)
+        assert torch.load(f"{folder}/shards/0.pt", weights_only=True) == 1
+        os.symlink(f"checkpoint-{step}", "run/newest")
+        pathlib.Path("run/latest").write_text(step)
+        numpy.savez("arrays.npz", step=int(step))
+        program = torch.export.export(torch.nn.Linear(1, int(step)), (torch.ones(1),))
+        torch.export.save(program, "exported.pt2")
+        if step == "2":
+            os.write(os.open("exported.pt2", os.O_WRONLY), b"junk"), os.truncate("arrays.npz", 0)
+    """
+    early = "from os import remove\nfrom shutil import rmtree\nimport os, sys, torch\n"
+    job.write(source, prelude=early).python("1")
+    before = tree(job.folder)
+    job.dry_run(arguments=["2"])
+    assert tree(job.folder) == before
+    names = sorted(path.name for path in (job.folder / "run").iterdir())
+    assert names == ["checkpoint-1", "latest", "newest"]
+    assert (job.folder / "run/newest").readlink().name == "checkpoint-1"

@@ -2,6 +2,7 @@
 
 import json
 import re
+import resource
 from pathlib import Path
 
 import memgauge
@@ -73,3 +74,14 @@ def test_the_scripts_own_choice_of_devices_holds_and_the_callers_does_not(job):
     assert job.write(source).dry_run(env={"CUDA_VISIBLE_DEVICES": ""}).stdout[:9] == "1 cuda:0\n"
     job.write(f"os.environ['CUDA_VISIBLE_DEVICES'] = '5,6'; {source}")
     assert job.dry_run().stdout[:9] == "2 cuda:0\n"
+
+
+def test_values_read_back_are_zeros_wherever_the_hosts_memory_lies(job):
+    job.write("""
+        host = torch.ones(1 << 22)
+        print(host.copy_(torch.ones(1 << 22, device="cuda")).any().item())
+    """)
+    # With an unlimited stack, as on many clusters, Linux maps memory far lower.
+    limit = resource.getrlimit(resource.RLIMIT_STACK)[1]
+    raise_limit = lambda: resource.setrlimit(resource.RLIMIT_STACK, (limit, limit))  # noqa: E731
+    assert job.dry_run(preexec_fn=raise_limit).stdout.startswith("False\n")

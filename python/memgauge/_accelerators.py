@@ -74,8 +74,10 @@ class Accelerator:
 
     def restart_history(self, cpp_stacks: bool, max_entries: int) -> None:
         record = self.module.memory._record_memory_history
-        # An NPU has no such argument, and clears its history at every call.
+        # An NPU has no such argument, and neither has torch 2.4.
         takes_clear = "clear_history" in inspect.signature(record).parameters
+        if not takes_clear:
+            self.stop_history()
         record(
             "all",
             context="alloc",

@@ -82,6 +82,6 @@ def _try_a_capture() -> tuple[bool, str]:
         return False, f"this folder cannot hold one ({error}); choose another with --out"
     if report.findings:
         return False, "this file system has no locks, so a running job looks like a killed one"
-    if len(report.notes) > 1:
+    if any("mapped" in note for note in report.notes):
         return False, "this file system cannot map files, so a killed job loses its last 50 ms"
     return True, "in this folder, a killed job loses nothing"

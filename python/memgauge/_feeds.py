@@ -44,6 +44,8 @@ class Feeds:
 
     def catch_up(self, closing: bool) -> None:
         """Called before the end of a step or of a recording is written."""
+        if not _native.is_listening():
+            return self.stop()
         for kind, feed in self._feeds.items():
             with harmless(f"record {kind} memory"):
                 feed.catch_up(closing)
@@ -203,7 +205,7 @@ class _History:
 
     def drain(self, thorough: bool) -> None:
         with self._lock:
-            if not self._undo:
+            if not self._undo or not _native.is_listening():
                 return
             ours = self._ours or self._accelerator.history_is_on() is False
             if not ours and not thorough:

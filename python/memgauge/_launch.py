@@ -21,10 +21,6 @@ def begin() -> None:
     """Called once torch has been imported."""
     with harmless("start recording"):
         if launch := _native.claim_launch():
-            if launch.scratch is not None:
-                from memgauge import _dry_run
-
-                _dry_run.begin(launch.scratch)
             Follower(launch).begin()
 
 

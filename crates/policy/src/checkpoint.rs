@@ -3,6 +3,11 @@
 /// Nothing else has these extensions.
 const EXTENSIONS: [&str; 6] = ["ckpt", "distcp", "nemo", "pt", "pth", "safetensors"];
 
+/// Weights come in these, and so do other things.
+const SHARED_EXTENSIONS: [&str; 12] = [
+    "bin", "h5", "hdf5", "joblib", "keras", "msgpack", "npy", "npz", "onnx", "pb", "pickle", "pkl",
+];
+
 /// Files that describe the weights beside them.
 const COMPANIONS: [&str; 8] = [
     ".metadata",
@@ -22,6 +27,14 @@ pub fn is_weights(name: &str) -> bool {
         .iter()
         .find_map(|it| name.strip_suffix(it)?.strip_suffix('.'));
     stem.unwrap_or(&name).rsplit_once('.').is_some_and(|(_, it)| EXTENSIONS.contains(&it))
+}
+
+/// Whether a file of this name could be a checkpoint, and so must not be replaced or deleted.
+pub fn may_be_weights(name: &str) -> bool {
+    name.to_lowercase()
+        .split('.')
+        .skip(1)
+        .any(|it| SHARED_EXTENSIONS.contains(&it) || EXTENSIONS.contains(&it))
 }
 
 /// Whether a file of this name is part of a checkpoint, if it lies beside one.

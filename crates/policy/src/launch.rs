@@ -12,7 +12,7 @@ pub mod variable {
     pub const STEPS: &str = "MEMGAUGE_RUN_STEPS";
     /// Set to `all` if C++ frames are wanted.
     pub const STACKS: &str = "MEMGAUGE_RUN_STACKS";
-    /// In a dry run, a folder for what must not reach the user's own.
+    /// In a dry run, a folder for what must not reach the user's own. `sitecustomize` reads it.
     pub const SCRATCH: &str = "MEMGAUGE_RUN_SCRATCH";
     /// The [`super::identity`] of the nearest ancestor that took it for its own.
     pub const CLAIMED: &str = "MEMGAUGE_RUN_CLAIMED";

@@ -18,3 +18,8 @@ pub fn is_checkpoint_companion(name: &str) -> bool {
 pub fn is_checkpoint_folder(name: &str) -> bool {
     checkpoint::is_numbered_folder(name)
 }
+
+#[pyfunction]
+pub fn may_be_weights(name: &str) -> bool {
+    checkpoint::may_be_weights(name)
+}

@@ -22,8 +22,6 @@ pub struct Launch {
     /// 0 for no limit.
     steps: u64,
     cpp_stacks: bool,
-    /// Set in a dry run.
-    scratch: Option<PathBuf>,
     /// The variable to set, with its value, so that helpers do not take this process's rank.
     claim: (&'static str, String),
 }
@@ -36,7 +34,6 @@ pub fn claim_launch() -> Option<Launch> {
         size_cap: environment(variable::MAX_SIZE)?.parse().ok()?,
         steps: environment(variable::STEPS)?.parse().ok()?,
         cpp_stacks: environment(variable::STACKS)? == "all",
-        scratch: std::env::var_os(variable::SCRATCH).map(PathBuf::from),
         claim: (variable::CLAIMED, launch::identity(&environment)),
     })
 }

@@ -23,7 +23,9 @@ mod _native {
     #[pymodule_export]
     use super::answers::{Run, load};
     #[pymodule_export]
-    use super::checkpoints::{is_checkpoint_companion, is_checkpoint_folder, is_weights};
+    use super::checkpoints::{
+        is_checkpoint_companion, is_checkpoint_folder, is_weights, may_be_weights,
+    };
     #[pymodule_export]
     use super::command::{claim_launch, main};
     #[pymodule_export]
@@ -32,7 +34,8 @@ mod _native {
     use super::proofs::{instances_of, prove_cpu_hooks, prove_stacks, same_allocator};
     #[pymodule_export]
     use super::recording::{
-        Recording, count_cpu_tensors, on_gc, parse_size_cap, set_rank, shut_down, step, warn_once,
+        Recording, count_cpu_tensors, is_listening, on_gc, parse_size_cap, set_rank, shut_down,
+        step, warn_once,
     };
 
     #[pymodule_export]

@@ -128,3 +128,8 @@ pub fn warn_once(message: &Bound<'_, pyo3::types::PyString>) {
 pub fn shut_down() {
     recorder::shut_down();
 }
+
+#[pyfunction]
+pub fn is_listening() -> bool {
+    recorder::is_listening()
+}

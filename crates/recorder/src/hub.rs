@@ -63,6 +63,11 @@ pub fn lock() -> MutexGuard<'static, Hub> {
     HUB.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// False while nothing is recorded, and once the recorder has given up.
+pub fn is_listening() -> bool {
+    LISTENING.load(Relaxed)
+}
+
 pub fn stop_listening() {
     LISTENING.store(false, Relaxed);
 }
@@ -258,6 +263,13 @@ pub fn cuda_usage() -> Vec<(u8, Usage)> {
 /// the snapshot is stale, nothing is done, and the answer is false.
 pub fn take_snapshot(snapshot: &Trace, feed: Feed, heard: Option<u64>) -> bool {
     let taken = while_listening(|hub| {
+        if feed.native && hub.stacks.autograd.is_none() {
+            let note =
+                "Backward passes have no stacks, as this autograd engine is not as expected.";
+            hub.recordings
+                .iter_mut()
+                .for_each(|(_, it)| it.writer.set_fact(None, "note/backward", note));
+        }
         let fresh = heard.is_none_or(|heard| heard == hub.cuda_events);
         for (_, recording) in hub.recordings.iter_mut().filter(|_| fresh) {
             recording.take_snapshot(snapshot, feed, now_us());

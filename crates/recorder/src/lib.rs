@@ -24,7 +24,8 @@ pub use accelerators::Feed;
 pub use clock::now_us;
 pub use hub::{
     RecordingId, count_cpu_tensors, cuda_events_heard, cuda_usage, gc_finished, gc_started,
-    prove_cpu_hooks, prove_stacks, set_fact, set_rank, shut_down, start, step, stop, take_snapshot,
+    is_listening, prove_cpu_hooks, prove_stacks, set_fact, set_rank, shut_down, start, step, stop,
+    take_snapshot,
 };
 pub use native::{attach_cuda_tracker, same_allocator};
 pub use recording::{Options, StepResult};

@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::ffi::{c_int, c_uint};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use crate::errors::fail;
-use crate::ffi::{Fields, INVALID_DEVICE, NO_DEVICE, Out, SUCCESS, Status};
+use crate::errors::{fail, unsupported};
+use crate::ffi::{Fields, INVALID_DEVICE, NO_DEVICE, NOT_SUPPORTED, Out, SUCCESS, Status};
 use crate::lookup;
 use crate::profile::{PROFILE, visible_devices};
 
@@ -167,6 +167,9 @@ entry_points! {
 
     /// CUDA 12's headers turn the plain name into the next one.
     fn cudaGetDeviceProperties(out: Out<u8>, device: c_int) {
+        if lookup::runtime_version() < 13_000 {
+            return unsupported("cudaGetDeviceProperties of CUDA 11", NOT_SUPPORTED);
+        }
         with_valid(device, |device| properties(out, device, true))
     }
 

@@ -24,6 +24,10 @@ pub struct Out<T>(*mut T);
 impl<T> Out<T> {
     pub const NOWHERE: Self = Self(std::ptr::null_mut());
 
+    pub fn is_null(&self) -> bool {
+        self.0.is_null()
+    }
+
     pub fn put(&self, value: T) -> Status {
         if !self.0.is_null() {
             // SAFETY: see the type.

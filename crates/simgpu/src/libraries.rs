@@ -5,6 +5,7 @@
 use std::ffi::c_int;
 
 use crate::ffi::{Out, Status, new_handle};
+use crate::memory;
 use crate::report::note;
 
 const CUBLAS_NOT_SUPPORTED: Status = 15;
@@ -17,12 +18,10 @@ makes_handle! {
     cublasLtMatrixLayoutCreate
 }
 
-// PyTorch has dot products write their result to the device.
 no_effect! {
     cublasDestroy_v2 cublasSetMathMode cublasSetPointerMode_v2 cublasSetSmCountTarget
     cublasSetStream_v2 cublasSetWorkspace_v2 cublasGemmEx cublasGemmStridedBatchedEx cublasSgemmEx
-    cublasDotEx cublasSdot_v2 cublasDdot_v2 cublasCdotc_v2 cublasCdotu_v2 cublasZdotc_v2
-    cublasZdotu_v2 cublasSgemm_v2 cublasDgemm_v2 cublasCgemm_v2 cublasZgemm_v2 cublasSgemv_v2
+    cublasSgemm_v2 cublasDgemm_v2 cublasCgemm_v2 cublasZgemm_v2 cublasSgemv_v2
     cublasDgemv_v2 cublasCgemv_v2 cublasZgemv_v2 cublasSgemmStridedBatched cublasDgemmStridedBatched
     cublasCgemmStridedBatched cublasZgemmStridedBatched cublasStrsm_v2 cublasDtrsm_v2 cublasCtrsm_v2
     cublasZtrsm_v2 cublasStrsmBatched cublasDtrsmBatched cublasCtrsmBatched cublasZtrsmBatched
@@ -48,7 +47,26 @@ unsupported! { NCCL_INVALID_USAGE;
     ncclMemAlloc
 }
 
+/// Exports dot products, whose result of so many bytes may be wanted on the host.
+macro_rules! dot_products {
+    ($($name:ident $len:literal)*) => { entry_points! { $(
+        fn $name(_: usize, _: c_int, _: usize, _: c_int, _: usize, _: c_int, result: u64) {
+            memory::copy(result, memory::ADDRESSES.start, $len)
+        }
+    )* } };
+}
+
+dot_products! { cublasSdot_v2 4 cublasDdot_v2 8 cublasCdotc_v2 8 cublasCdotu_v2 8 cublasZdotc_v2 16 cublasZdotu_v2 16 }
+
 entry_points! {
+    fn cublasDotEx(
+        _: usize, _: c_int, _: usize, _: c_int, _: c_int, _: usize, _: c_int, _: c_int, result: u64, kind: c_int,
+    ) {
+        // By `cudaDataType`: real and complex single and double precision, and otherwise half.
+        let len = [(0, 4), (1, 8), (4, 8), (5, 16)].iter().find(|it| it.0 == kind).map_or(2, |it| it.1);
+        memory::copy(result, memory::ADDRESSES.start, len)
+    }
+
     fn cublasGetMathMode(_: usize, out: Out<c_int>) {
         out.put(0)
     }

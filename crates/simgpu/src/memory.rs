@@ -10,8 +10,9 @@ use crate::ffi::{Fields, INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY, Out, SUCCE
 use crate::profile::{MAX_DEVICES, PROFILE};
 use crate::{device, streams};
 
-/// Linux maps nothing of its own here, on x86-64 or on 48-bit Arm.
-const ADDRESSES: Range<u64> = 0x1000_0000_0000..0x5000_0000_0000;
+/// Linux maps nothing of its own here, on x86-64 or on 48-bit Arm. With an unlimited stack it maps
+/// just below.
+pub const ADDRESSES: Range<u64> = 0x3000_0000_0000..0x5000_0000_0000;
 
 /// The driver hands out device memory in pages of this size.
 const PAGE: u64 = 2 << 20;
@@ -101,7 +102,7 @@ fn is_pinned(address: u64) -> bool {
 }
 
 /// Only the host's side of a copy exists.
-fn copy(to: u64, from: u64, len: usize) -> Status {
+pub fn copy(to: u64, from: u64, len: usize) -> Status {
     if !ADDRESSES.contains(&to) && len > 0 {
         // SAFETY: the caller passes host memory of this length, wherever it is not the device's.
         unsafe {
@@ -285,9 +286,11 @@ mod tests {
     fn addresses_rise_and_then_fill_the_gaps() {
         let quarter = Span { len: (ADDRESSES.end - ADDRESSES.start) / 4, device: 0 };
         let mut memory = Memory::new();
-        let reserve = |memory: &mut Memory| memory.reserve(quarter, false).map(|it| it >> 44);
+        let reserve = |memory: &mut Memory| {
+            memory.reserve(quarter, false).map(|it| (it - ADDRESSES.start) / quarter.len + 1)
+        };
         assert_eq!([(); 3].map(|()| reserve(&mut memory)), [Some(1), Some(2), Some(3)]);
-        memory.release(2 << 44);
+        memory.release(ADDRESSES.start + quarter.len);
         assert_eq!([(); 3].map(|()| reserve(&mut memory)), [Some(4), Some(2), None]);
     }
 }

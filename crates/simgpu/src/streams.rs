@@ -231,9 +231,12 @@ entry_points! {
     }
 
     /// One node, as PyTorch warns of a graph with none.
-    fn cudaGraphGetNodes(graph: usize, nodes: Out<usize>, count: Out<usize>) {
-        nodes.put(graph);
-        count.put(1)
+    fn cudaGraphGetNodes(graph: usize, nodes: Out<usize>, count: &mut usize) {
+        if !nodes.is_null() && *count > 0 {
+            nodes.put(graph);
+        }
+        *count = 1;
+        SUCCESS
     }
 
     fn cudaThreadExchangeStreamCaptureMode(mode: &mut c_int) {

@@ -10,22 +10,48 @@ import sys
 from _memgauge_watch import after_import  # type: ignore[import-not-found]
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_SCRATCH = os.environ.get("MEMGAUGE_RUN_SCRATCH")
 
 
-def _begin() -> None:
-    try:
-        if "memgauge" not in sys.modules:
+def _before_the_script() -> None:
+    # A Python that is too old for memgauge may still be some tool that the job runs.
+    if _SCRATCH and sys.version_info >= (3, 10):
+        try:
             _import_memgauge()
+            from memgauge import _dry_run
+
+            _dry_run.before_the_script(_SCRATCH)
+        except Exception as error:
+            _give_up(error)
+
+
+def _after_torch() -> None:
+    try:
+        _import_memgauge()
         from memgauge import _launch
+
+        if _SCRATCH:
+            from memgauge import _dry_run
+
+            _dry_run.after_torch(_SCRATCH)
     except Exception as error:
-        message = f"memgauge: warning: {sys.executable} is not recorded: {error!r}\n"
-        os.write(2, message.encode(errors="replace"))
+        _give_up(error)
     else:
         _launch.begin()
 
 
+def _give_up(error: Exception) -> None:
+    """A job can do without recording. A dry run without its guards would overwrite real files."""
+    what = "error: dry-run cannot go on" if _SCRATCH else "warning: nothing is recorded"
+    os.write(2, f"memgauge: {what} in {sys.executable}: {error}\n".encode(errors="replace"))
+    if _SCRATCH:
+        os._exit(2)
+
+
 def _import_memgauge() -> None:
     """The one that started the job, which this Python need not have installed."""
+    if "memgauge" in sys.modules:
+        return
     from importlib.machinery import PathFinder
     from importlib.util import module_from_spec
 
@@ -43,7 +69,8 @@ def _import_memgauge() -> None:
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
 sys.path_importer_cache.pop(_HERE, None)
 del sys.modules["_memgauge_watch"]
-after_import("torch", _begin)
+_before_the_script()
+after_import("torch", _after_torch)
 
 # Run the `sitecustomize` that we were hiding. If there is none, `site` swallows the ImportError.
 _this = sys.modules.pop(__name__)

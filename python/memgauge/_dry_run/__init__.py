@@ -5,35 +5,29 @@ It stands in for the rest of a cluster, and keeps the run's garbage from files a
 
 from __future__ import annotations
 
-import os
-import sys
-import traceback
 from pathlib import Path
-from typing import NoReturn
 
-import torch
-
-from memgauge._dry_run import checkpoints, compilers, distributed, trackers
+from memgauge._dry_run import files
 
 
-def begin(scratch: Path) -> None:
-    """Called in every process of the job, once torch has been imported."""
+def before_the_script(scratch: str) -> None:
+    """Called as each Python of the job starts."""
+    files.protect(Path(scratch))
+
+
+def after_torch(scratch: str) -> None:
+    """Called in each process of the job that imports torch."""
+    import torch
+
+    from memgauge._dry_run import checkpoints, compilers, distributed, trackers
+
     if (torch.version.cuda or "").split(".")[0] not in ("12", "13"):
         build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
-        _refuse(
-            f"dry-run needs PyTorch's build for CUDA 12 or 13, and torch {torch.__version__} has "
+        raise RuntimeError(
+            f"it needs PyTorch's build for CUDA 12 or 13, and torch {torch.__version__} has "
             f"{build}. That build runs with no GPU: pip install --force-reinstall torch"
         )
-    try:
-        checkpoints.protect(scratch)
-        trackers.silence()
-        distributed.stand_in()
-        compilers.stand_in()
-    except Exception:
-        # Unlike recording, this is not to be done without: the job would overwrite real files.
-        _refuse(f"dry-run cannot prepare torch {torch.__version__}:\n{traceback.format_exc()}")
-
-
-def _refuse(message: str) -> NoReturn:
-    print(f"memgauge: error: {message}", file=sys.stderr, flush=True)
-    os._exit(2)
+    checkpoints.protect(files.protect(Path(scratch)))
+    trackers.silence()
+    distributed.stand_in()
+    compilers.stand_in()

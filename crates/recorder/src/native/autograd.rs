@@ -81,8 +81,11 @@ impl Autograd {
 
         // `Node` has one base class, which says how it is counted.
         let memory = Checked::new()?;
-        let base =
-            memory.word(resolve(NODE_TYPE)?, 16).and_then(|it| rtti::mangled_name(&memory, it));
+        // It is named at 16 if it lies at the start of a node, and otherwise at 24.
+        let node_type = resolve(NODE_TYPE)?;
+        let base = [16, 24]
+            .into_iter()
+            .find_map(|at| rtti::mangled_name(&memory, memory.word(node_type, at)?));
         let intrusive = match base.unwrap_or_default() {
             base if base.contains("intrusive_ptr_target") => true,
             base if base.contains("enable_shared_from_this") => false,
