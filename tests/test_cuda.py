@@ -250,3 +250,11 @@ def test_cpp_stacks_come_from_the_fallback(job):
     (stack,) = (stack for (action, *_), stack in events(inspect(job.out)) if action == "alloc")
     assert any("at::" in name for _, name, _ in stack)
     assert (job.gpu()["holders"][0]["site"]["function"], warnings(result)) == ("spike", [])
+
+
+def test_an_allocator_with_no_history_is_one_warning(job):
+    job.write("torch.cuda.init(), update(), update()")
+    result = job.dry_run(env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
+    (warning,) = warnings(result)
+    assert "keeps no history" in warning
+    assert job.report()["devices"][0]["steps"] == 2

@@ -124,7 +124,7 @@ def test_an_fsdp2_rank_holds_its_share(job):
 
 def test_no_checkpoint_is_overwritten_deleted_or_left_behind(job):
     save = """
-        import io, pathlib, shutil, tempfile
+        import fsspec, io, pathlib, shutil, tempfile
         import torch.distributed.checkpoint as dcp
         from safetensors.torch import load_file, save_file
         state = {"weight": torch.full([4], 7.0, device=sys.argv[1])}
@@ -138,6 +138,10 @@ def test_no_checkpoint_is_overwritten_deleted_or_left_behind(job):
         with tempfile.NamedTemporaryFile(dir=".", delete=False) as file:
             file.write(buffer.getvalue())
         shutil.move(file.name, "last.ckpt")
+        disk = fsspec.filesystem("file")
+        with disk.transaction, disk.open(f"run-{sys.argv[2]}.ckpt", "wb") as file:
+            file.write(buffer.getvalue())
+        shutil.copy2(f"run-{sys.argv[2]}.ckpt", "best.ckpt")
         os.makedirs(folder := f"run/checkpoint-{sys.argv[2]}")
         save_file(state, f"{folder}/model.safetensors"), save_file(state, "run/model.safetensors")
         for each in (folder, "run"):
@@ -228,3 +232,7 @@ def test_rotation_pointers_and_other_formats_are_safe_too(job):
     names = sorted(path.name for path in (job.folder / "run").iterdir())
     assert names == ["checkpoint-1", "latest", "newest"]
     assert (job.folder / "run/newest").readlink().name == "checkpoint-1"
+
+
+def test_a_job_that_never_uses_the_gpu_is_told_so(job):
+    assert "put nothing on the GPU" in job.write("spike(1)").dry_run().stderr

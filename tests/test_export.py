@@ -26,7 +26,9 @@ def export(source, target, *options):
     return pickle.loads(data)
 
 
-def figures(path, keys=("peak_requested_bytes", "peak_reserved_bytes", "steps", "events")):
+def figures(
+    path, keys=("peak_requested_bytes", "peak_reserved_bytes", "steps", "events", "simulated")
+):
     return [[device[key] for key in keys] for device in report(path)["devices"]]
 
 

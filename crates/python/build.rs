@@ -12,7 +12,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=../simgpu/src");
     let library = PathBuf::from(env::var("OUT_DIR")?).join("libsimgpu.so");
     if env::var("CARGO_CFG_TARGET_OS")? != "linux" {
-        return Ok(());
+        // The wheel lists the file on every system.
+        return Ok(std::fs::write(library, [])?);
     }
     let mut rustc = Command::new(env::var("RUSTC")?);
     rustc.args([

@@ -65,7 +65,8 @@ class Accelerator:
 
     @property
     def has_history(self) -> bool:
-        return hasattr(self.module.memory, "_record_memory_history")
+        caching = self.kind != "cuda" or self.module.get_allocator_backend() == "native"
+        return caching and hasattr(self.module.memory, "_record_memory_history")
 
     def history_is_on(self) -> bool | None:
         """None where the backend cannot tell."""

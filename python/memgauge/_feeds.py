@@ -49,6 +49,9 @@ class Feeds:
         for kind, feed in self._feeds.items():
             with harmless(f"record {kind} memory"):
                 feed.catch_up(closing)
+                continue
+            with harmless(None):
+                feed.stop()
         if closing:
             with harmless("hear from the simulated GPU"):
                 _simulation.record_facts()
@@ -86,12 +89,15 @@ class _Feed:
         # This may run inside the job's first use of the device, which an exception would spoil.
         with harmless(f"record {self.accelerator.kind} memory"):
             if self._wanted:
-                self._source = self._source or self._choose()
-                self._source.begin()
+                source = self._source or self._choose()
+                source.begin()
+                self._source = source
                 self._describe_devices()
 
     def _choose(self) -> _Tracker | _History:
         accelerator = self.accelerator
+        if not accelerator.has_history:
+            raise RuntimeError("its allocator keeps no history")
         if accelerator.is_nvidia and not self._cpp_stacks and not _proofs.doubt_about_stacks():
             if not (doubt := accelerator.attach_tracker()):
                 return _Tracker(accelerator)
@@ -184,8 +190,6 @@ class _History:
     """
 
     def __init__(self, accelerator: Accelerator, cpp_stacks: bool) -> None:
-        if not accelerator.has_history:
-            raise RuntimeError("this version of torch keeps no history for it")
         self._accelerator, self._cpp_stacks = accelerator, cpp_stacks
         self._lock = threading.RLock()
         self._ours = not accelerator.history_is_on()

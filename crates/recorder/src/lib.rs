@@ -5,6 +5,7 @@
 //! waits only for the writer's own thread, and only for a bounded time.
 
 #![allow(unsafe_code)]
+#![cfg_attr(not(target_os = "linux"), allow(dead_code, unreachable_code))]
 
 mod accelerators;
 mod clock;

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use memgauge_trace::{
-    Block, Device, DeviceKind, Events, Lane, Segment, StackId, Steps, Trace, fact, stat,
+    Block, Device, DeviceKind, DeviceTrace, Events, Lane, Segment, StackId, Steps, Trace, fact,
+    stat,
 };
 
 use crate::Error;
@@ -23,10 +24,14 @@ pub fn trace(heap: Heap, root: Value) -> Result<Trace, Error> {
     reader.traces(traces, &mut dumps)?;
 
     let kind = reader.device_kind(root, &dumps);
+    let simulated = reader.heap.as_int(reader.heap.get(root, Key::Simulated)) == Some(1);
     let step_ends = reader.step_ends(root);
     let devices: Vec<_> = dumps
         .into_iter()
-        .map(|(index, dump)| history::rewind(Device { kind, index }, dump))
+        .map(|(index, dump)| DeviceTrace {
+            simulated,
+            ..history::rewind(Device { kind, index }, dump)
+        })
         .collect();
     let mut steps = Steps::default();
     for (number, end_us) in (1..).zip(step_ends) {

@@ -35,6 +35,7 @@ words!(Key {
     AllocatorSettings = "allocator_settings",
     ExternalAnnotations = "external_annotations",
     AllocConf = "PYTORCH_CUDA_ALLOC_CONF",
+    Simulated = "memgauge_simulated",
     Stage = "stage",
     Device = "device",
     Address = "address",

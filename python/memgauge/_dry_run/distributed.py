@@ -25,10 +25,6 @@ def stand_in() -> None:
         given = by_name(original, args, kwargs)
         # Importing it registers the backend.
         importlib.import_module("torch.testing._internal.distributed.fake_pg")
-        _simulation.note(
-            "Collectives moved no data, so each rank saw zeros or its own values in place of the "
-            "others'. NCCL's buffers are only allowed for, and grow with the number of groups."
-        )
 
         def number(name: str, default: int) -> int:
             value = given.get(name)
@@ -36,6 +32,10 @@ def stand_in() -> None:
 
         store = torch._C._distributed_c10d.HashStore()
         rank, world_size = number("rank", 0), number("world_size", 1)
+        _simulation.note(
+            f"This was rank {rank} of {world_size}. Collectives moved no data, so it saw zeros or "
+            "its own values. NCCL's buffers are only allowed for, and grow with each group."
+        )
         return original("fake", store=store, rank=rank, world_size=world_size)
 
     @wrap(f"{_C10D}:_new_process_group_helper")

@@ -17,6 +17,7 @@ from typing import Any
 from memgauge._dry_run.patch import Wrapper, wrap
 from memgauge._dry_run.shadows import Shadows
 
+_ATTRIBUTES = ("chmod", "chown", "utime", "listxattr", "getxattr", "setxattr")
 _WRAPPED = ("stat", "mkdir", "rename", "replace", "unlink", "symlink", "truncate", "open")
 
 
@@ -24,7 +25,7 @@ _WRAPPED = ("stat", "mkdir", "rename", "replace", "unlink", "symlink", "truncate
 def protect(scratch: pathlib.Path) -> Shadows:
     shadows = Shadows(scratch)
     atexit.register(shadows.remove_hollow_folders)
-    originals = {name: getattr(os, name) for name in _WRAPPED}
+    originals = {name: getattr(os, name) for name in (*_WRAPPED, *_ATTRIBUTES)}
     _redirect_contents(shadows, scratch)
     _redirect_names(shadows)
     # The standard library tells what a function supports by looking it up in these.
@@ -32,7 +33,7 @@ def protect(scratch: pathlib.Path) -> Shadows:
         supporters.update([getattr(os, it) for it in originals if originals[it] in supporters])
     # Python 3.10's pathlib keeps its own references.
     if accessor := getattr(pathlib, "_NormalAccessor", None):
-        for name in _WRAPPED:
+        for name in (*_WRAPPED, "chmod"):
             setattr(accessor, name, getattr(io if name == "open" else os, name))
     return shadows
 
@@ -63,6 +64,14 @@ def _redirect_contents(shadows: Shadows, scratch: pathlib.Path) -> None:
         if (target := shadows.for_writing(path)) is not path:
             open(target, "ab").close()
         original(target, length)
+
+    def _attributes(original: Wrapper, path: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return original(
+            path if kwargs.get("dir_fd") else shadows.for_reading(path), *args, **kwargs
+        )
+
+    for name in _ATTRIBUTES:
+        wrap(f"os:{name}")(_attributes)
 
     @wrap("os:stat")
     def _stat(original: Wrapper, path: Any, *args: Any, **kwargs: Any) -> Any:

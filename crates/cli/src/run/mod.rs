@@ -107,7 +107,7 @@ pub fn run(options: Options, python: &Python) -> Result<u8> {
 
     // From here on, nothing of ours may change how the job is seen to have ended.
     let reached_step_limit =
-        std::panic::catch_unwind(|| report(&options.out, &launch, status)).unwrap_or(false);
+        std::panic::catch_unwind(|| report(&options, &launch, status)).unwrap_or(false);
     if reached_step_limit && !status.success() {
         say(&format!("memgauge: after its last step, the job ended with {status}"));
     } else if status.code().is_none() {
@@ -134,7 +134,8 @@ fn prepend(command: &mut Command, variable: &str, first: PathBuf) -> Result<()> 
 }
 
 /// Prints the report of a launch, and tells whether `--steps` ended it.
-fn report(folder: &Path, launch: &str, status: ExitStatus) -> bool {
+fn report(options: &Options, launch: &str, status: ExitStatus) -> bool {
+    let folder = &options.out;
     let selection = Selection::of_launch(folder, launch);
     if selection.is_empty() {
         let why = ". The job made no tensor, ran Python with -I, -E or -S, or could not write its capture.";
@@ -150,5 +151,8 @@ fn report(folder: &Path, launch: &str, status: ExitStatus) -> bool {
         say(&text::error(&format!("{error:#}")));
     }
     complain(&run);
+    if options.simulation.is_some() && status.success() && !run.devices().any(|it| it.simulated) {
+        say("memgauge: there is no verdict, as the job put nothing on the GPU");
+    }
     run.reached_step_limit()
 }

@@ -62,7 +62,11 @@ impl<'a> Focus<'a> {
         let (Some(fit), Some(capacity)) = (&device.fit, device.capacity_bytes) else {
             return String::new();
         };
-        let gpu = clean(device.name.as_deref().unwrap_or("GPU"));
+        let gpu = format!(
+            "{} ({})",
+            clean(device.name.as_deref().unwrap_or("GPU")),
+            size::format(capacity)
+        );
         let headline = match fit.fits {
             Some(true) => paint(
                 GOOD.bold(),
@@ -173,10 +177,10 @@ fn file_name(path: &str) -> String {
 fn request(oom: &Oom) -> String {
     let asker = oom.site.as_ref().map_or("It".to_owned(), |site| paint(ACCENT, &place(site, &[])));
     let room = oom.device_free_bytes.map(|free| {
-        let cached = size::format(oom.reserved_bytes.saturating_sub(oom.requested_bytes));
-        format!(", with {} free on the device and {cached} reserved but unused", size::format(free))
+        let [unused, free] = [oom.reserved_bytes.saturating_sub(oom.requested_bytes), free].map(size::format);
+        format!(" The {unused} reserved beyond the tensors could not serve it, and no new segment could be had with {free} free on the device.")
     });
-    format!("{asker} asked for {}{}.", size::format(oom.bytes), room.unwrap_or_default())
+    format!("{asker} asked for {}.{}", size::format(oom.bytes), room.unwrap_or_default())
 }
 
 fn picture(device: &DeviceReport) -> String {

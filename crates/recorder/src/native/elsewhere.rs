@@ -1,7 +1,5 @@
 //! Stands in for the native recorder on systems other than Linux, where every proof fails.
 
-#![allow(dead_code)]
-
 use memgauge_trace::StackId;
 
 use crate::writer::Writer;

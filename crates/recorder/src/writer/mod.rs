@@ -12,6 +12,7 @@ mod guarded;
 mod log;
 mod pages;
 mod ring;
+mod tracked;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -21,16 +22,15 @@ use std::path::{Path, PathBuf};
 pub use file::Settings;
 use foldhash::HashMap;
 use log::Log;
-use memgauge_trace::capture::{DeviceRecord, Record, StepRecord};
+use memgauge_trace::capture::{Record, StepRecord};
 use memgauge_trace::{
-    Action, Device, Event, GcPause, LaneId, Lanes, Outcome, Rank, StackId, Stacks, State, Totals,
-    Usage, stat,
+    Device, Event, GcPause, LaneId, Lanes, Outcome, Rank, StackId, Stacks, State, Totals, Usage,
+    stat,
 };
+use tracked::Tracked;
 
 /// A stretch may add this many stack nodes, and so may its list of live blocks.
 const MAX_NODES: usize = 60_000;
-
-const MAX_BACKLOG: usize = 8192;
 
 /// Shorter pauses outlive their stretch only as part of their step's total.
 const LONG_PAUSE_US: u64 = 1000;
@@ -48,44 +48,6 @@ pub struct Writer {
     after_listing: (u64, usize),
     /// Microseconds of collection in this step, and in all.
     gc_us: (u64, u64),
-}
-
-struct Tracked {
-    device: Device,
-    simulated: bool,
-    usage: Usage,
-    /// Behind by the events in `backlog`. See [`Self::state`].
-    state: State,
-    backlog: Vec<Event>,
-    totals: Totals,
-    step_peak: Usage,
-    /// The stretches with the requested peak, the latest OOM and the reserved peak.
-    landmarks: [Option<u32>; 3],
-}
-
-impl Tracked {
-    /// What is live. The table of blocks is out of the cache by the next event, so it is brought up to
-    /// date in batches, for which it is fetched once.
-    #[inline(never)]
-    fn state(&mut self) -> &mut State {
-        self.backlog.drain(..).for_each(|event| self.state.apply(self.device, event));
-        &mut self.state
-    }
-
-    #[inline]
-    fn defer(&mut self, event: Event) {
-        // Nearly every free is completed by the very next event, which then says it all.
-        let completes = |last: &mut Event| {
-            (last.action, event.action, last.address)
-                == (Action::FreeRequested, Action::FreeCompleted, event.address)
-        };
-        self.backlog.pop_if(completes);
-        self.backlog.push(event);
-        ring::prefetch(self.backlog.as_ptr().wrapping_add(self.backlog.len() + 4).cast());
-        if self.backlog.len() == MAX_BACKLOG {
-            self.state();
-        }
-    }
 }
 
 impl Writer {
@@ -163,53 +125,34 @@ impl Writer {
     /// The bytes in use on a device that has been seen.
     #[inline]
     pub fn usage(&self, device: Device) -> Option<Usage> {
-        self.slot(device).map(|slot| self.devices[slot].usage)
+        self.slot(device).map(|slot| self.devices[slot].now.usage)
     }
 
     /// The devices that have been seen.
     pub fn devices(&self) -> impl Iterator<Item = Device> {
-        self.devices.iter().map(|it| it.device)
+        self.devices.iter().map(|it| it.now.device)
     }
 
     /// The figures so far of a device that has been seen.
     pub fn totals(&self, device: Device) -> Option<Totals> {
-        self.slot(device).map(|slot| self.devices[slot].totals)
+        self.slot(device).map(|slot| self.devices[slot].now.totals)
     }
 
     #[inline]
     fn slot(&self, device: Device) -> Option<usize> {
-        self.devices.iter().position(|it| it.device == device)
+        self.devices.iter().position(|it| it.now.device == device)
     }
 
     /// Starts a device's history from `state`. If it has a history, that has a gap here.
     #[cold]
     pub fn add_device(&mut self, device: Device, simulated: bool, state: State) {
-        if let Some(slot) = self.slot(device) {
-            let tracked = &mut self.devices[slot];
-            // At least one event was missed, and it is by the count that a reader tells.
-            tracked.totals = Totals {
-                events: tracked.totals.events + 1,
-                peak: tracked.totals.peak.max(state.usage),
-            };
-            (tracked.step_peak, tracked.usage) = (tracked.step_peak.max(state.usage), state.usage);
-            *tracked.state() = state;
-            return self.list(slot, None);
-        }
         self.open_from(true);
-        let (step_peak, here) = (state.usage, Some(self.stretch()));
-        let totals = Totals { events: 0, peak: step_peak };
-        let landmarks = [here, None, here];
-        self.devices.push(Tracked {
-            device,
-            simulated,
-            usage: state.usage,
-            state,
-            backlog: Vec::new(),
-            totals,
-            step_peak,
-            landmarks,
-        });
-        self.list(self.devices.len() - 1, None);
+        let (slot, stretch) = (self.slot(device), self.stretch());
+        match slot {
+            Some(slot) => self.devices[slot].skip_to(state, stretch),
+            None => self.devices.push(Tracked::new(device, simulated, state, stretch)),
+        }
+        self.list(slot.unwrap_or(self.devices.len() - 1), None);
     }
 
     /// Records an event.
@@ -220,45 +163,17 @@ impl Writer {
             self.devices.len() - 1
         });
         self.write_in(device, event.lane, event.stack, Record::Event(event));
-
-        let here = Some(self.log.stretch());
-        let tracked = &mut self.devices[slot];
-        tracked.usage.apply(device, event.action, event.size);
-        tracked.defer(event);
-        let (usage, peak) = (tracked.usage, tracked.totals.peak);
-        let news = [
-            usage.requested > peak.requested,
-            event.action == Action::Oom,
-            usage.reserved > peak.reserved,
-        ];
-        for (landmark, is_new) in tracked.landmarks.iter_mut().zip(news) {
-            if is_new {
-                *landmark = here;
-            }
-        }
-        tracked.totals = Totals { events: tracked.totals.events + 1, peak: peak.max(usage) };
-        tracked.step_peak = tracked.step_peak.max(usage);
+        self.devices[slot].note(event, self.log.stretch());
         self.rotate_past(self.log.stretch_budget());
     }
 
     /// Records the end of a step, with each device's figures for it.
     pub fn step(&mut self, step: StepRecord) {
         self.open_from(true);
-        // The first step covers everything so far, even if it supersedes inferred ones.
         let first = step.number == 1;
         for tracked in &mut self.devices {
-            let usage = tracked.usage;
-            let step_peak = std::mem::replace(&mut tracked.step_peak, usage);
-            let peak = if first { tracked.totals.peak } else { step_peak };
-            let stats = [
-                (stat::EVENTS, tracked.totals.events),
-                (stat::REQUESTED, usage.requested),
-                (stat::PEAK_REQUESTED, peak.requested),
-                (stat::RESERVED, usage.reserved),
-                (stat::PEAK_RESERVED, peak.reserved),
-            ];
-            for &(name, value) in &stats[..if tracked.device.caches() { 5 } else { 3 }] {
-                self.log.write_lasting(Record::Stat(Some(tracked.device), name, value));
+            for (name, value) in tracked.end_step(first) {
+                self.log.write_lasting(Record::Stat(Some(tracked.now.device), name, value));
             }
         }
         let in_step = std::mem::take(&mut self.gc_us.0);
@@ -341,14 +256,9 @@ impl Writer {
     /// Introduces a device to the stretch with as much of its state as fits, the largest blocks
     /// first. Their stacks move over from `old`, if they are not in the current table.
     fn list(&mut self, slot: usize, old: Option<&Stacks>) {
-        let Tracked { device, simulated, totals, .. } = self.devices[slot];
+        let device = self.devices[slot].now.device;
         let mut state = std::mem::take(self.devices[slot].state());
-        self.log.write(Record::Device(DeviceRecord {
-            device,
-            simulated,
-            totals,
-            usage: state.usage,
-        }));
+        self.log.write(Record::Device(self.devices[slot].now));
         self.selected = None;
 
         let share = self.devices.len();
@@ -381,6 +291,6 @@ impl Writer {
                 self.write_in(device, block.lane, block.stack, Record::Block(address, *block));
             }
         }
-        self.devices[slot].state = state;
+        *self.devices[slot].state() = state;
     }
 }

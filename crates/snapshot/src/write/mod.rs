@@ -58,6 +58,9 @@ pub fn write(trace: &Trace, out: impl Write) -> io::Result<()> {
             out.key("allocator_settings")
                 .dict(|out| out.key("PYTORCH_CUDA_ALLOC_CONF").text(settings));
         }
+        if devices.iter().any(|it| it.simulated) {
+            out.key(crate::words::Key::Simulated.text()).flag(true);
+        }
         // Where each step ended, in the words that PyTorch has for that.
         let marks = trace
             .steps
