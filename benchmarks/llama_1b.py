@@ -15,7 +15,7 @@ CONFIG = LlamaConfig(
 
 
 def build():
-    """Gives a function that takes one step, of about 3,300 allocations."""
+    """Gives a function that takes one step, of about 2,800 allocations."""
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(CONFIG, dtype=torch.float32)
     optimizer = torch.optim.AdamW(model.parameters())

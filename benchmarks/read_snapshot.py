@@ -2,7 +2,7 @@
 
     python benchmarks/read_snapshot.py [SNAPSHOT.pickle]
 
-With no file named, PyTorch writes one of 100 steps of a 1B Llama on the simulated GPU.
+With no file named, PyTorch writes one of 120 steps of a 1B Llama on the simulated GPU.
 The peer skips freeing what it has loaded, and both read the file from the page cache.
 """
 
@@ -59,7 +59,7 @@ def record(path):
 
     torch.cuda.memory._record_memory_history(stacks="python")
     step = llama_1b.build()
-    for _ in range(100):
+    for _ in range(120):
         step()
     torch.cuda.memory._dump_snapshot(path)
     print(len(torch.cuda.memory._snapshot()["device_traces"][0]))
