@@ -12,7 +12,7 @@ demo: install
 
 test: lint install
 	cargo test --locked --workspace --exclude memgauge-python
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/ready
 	cargo fmt --all --check
@@ -33,6 +33,7 @@ bench: install
 	$(BIN)/python benchmarks/read_snapshot.py
 	$(BIN)/python benchmarks/record_cpu.py
 	$(BIN)/python benchmarks/record_cuda.py
+	$(BIN)/python benchmarks/step.py
 
 # Other versions of Python and torch: see docs/development.md.
 test-pythons: wheel

@@ -4,6 +4,7 @@ Kernels take no time on the simulated GPU, so a step is as short as it can be.
 """
 
 import json
+import multiprocessing
 import os
 import random
 import statistics
@@ -14,7 +15,8 @@ from pathlib import Path
 
 import simulated
 
-ROUNDS, STEPS = 100, 3
+ROUNDS, TURNS = 4, 60
+RECORDERS = ("nothing", "memgauge", "PyTorch")
 LONG_RUN, SHORT_RUN = 3000, 100
 
 
@@ -31,34 +33,78 @@ def warm_step():
     return step
 
 
-def time_steps(folder):
-    """Each recorder's ratio to no recording, in short turns, as the machine's speed drifts."""
+def serve(name, folder, pipe):
+    """Takes a step each time that it is asked to, until told to start its recorder."""
     import memgauge
     import torch
 
-    step, history = warm_step(), torch.cuda.memory._record_memory_history
-    session = memgauge.Session(folder)
-    recorders = {
-        "nothing": (lambda: None, lambda: None),
-        "memgauge": (session.start, session.close),
-        "PyTorch": (lambda: history(stacks="python"), lambda: history(None)),
-    }
-    seconds = {name: [] for name in recorders}
+    # All steps run on one core, so that no process has a quieter one. Our threads may use any.
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    step = warm_step()
+    pipe.send(None)
+    while order := pipe.recv():
+        if order == "record" and name == "memgauge":
+            os.sched_setaffinity(0, cores)
+            memgauge.Session(folder).start()
+            step()
+            os.sched_setaffinity(0, [min(cores)])
+        elif order == "record" and name == "PyTorch":
+            torch.cuda.memory._record_memory_history(stacks="python")
+        # The others have just emptied the caches.
+        step()
+        start = time.perf_counter()
+        step()
+        pipe.send(time.perf_counter() - start)
+
+
+def take_turns(pipes):
+    """Each one's time for a step, as a ratio to that of "nothing" a moment before or after."""
+    turns = []
+    for _ in range(TURNS):
+        order = random.sample(RECORDERS, len(RECORDERS))
+        turns.append({name: (pipes[name].send("step"), pipes[name].recv())[1] for name in order})
+    ratios = {name: [turn[name] / turn["nothing"] for turn in turns] for name in RECORDERS}
+    return [turn["nothing"] for turn in turns], ratios
+
+
+def time_steps(folder):
+    """Each recorder has a process of its own, as ours cannot be wholly detached again.
+
+    They take turns step by step, as the machine's speed drifts. Two like processes still differ a
+    little, so that is measured first, with nothing recording, and divided out.
+    """
+    seconds, added = [], {name: [] for name in RECORDERS}
     for _ in range(ROUNDS):
-        for name in random.sample(list(recorders), len(recorders)):
-            start, stop = recorders[name]
-            start()
-            step(), step()
-            before = time.perf_counter()
-            for _ in range(STEPS):
-                step()
-            seconds[name].append((time.perf_counter() - before) / STEPS)
-            stop()
-    ratios = {
-        name: [ours / bare for ours, bare in zip(times, seconds["nothing"], strict=True)]
-        for name, times in seconds.items()
-    }
-    return statistics.median(seconds["nothing"]), ratios
+        pipes, context = {}, multiprocessing.get_context("spawn")
+        for name in RECORDERS:
+            pipes[name], theirs = context.Pipe()
+            context.Process(target=serve, args=(name, folder, theirs)).start()
+        for pipe in pipes.values():
+            pipe.recv()
+        _, before = take_turns(pipes)
+        for pipe in pipes.values():
+            for order in ("record", "step"):
+                pipe.send(order), pipe.recv()
+        bare, after = take_turns(pipes)
+        seconds += bare
+        for name, pipe in pipes.items():
+            added[name].append((before[name], after[name]))
+            pipe.send(None)
+    return statistics.median(seconds), added
+
+
+def added_share(rounds):
+    """The estimate, between the ends of its 95% interval by the bootstrap."""
+
+    def resampled(ratios):
+        return statistics.median(random.choices(ratios, k=len(ratios)))
+
+    estimates = sorted(
+        statistics.mean(resampled(after) / resampled(before) for before, after in rounds) - 1
+        for _ in range(999)
+    )
+    return [estimates[place] for place in (24, 499, 974)]
 
 
 def ours(folder):
@@ -102,10 +148,7 @@ def main():
     print(f"A step takes {seconds * 1000:.1f} ms with nothing recording.")
     for name, part in [("memgauge", "ours"), ("PyTorch", "theirs")]:
         growth, stall, size, events = simulated.run(__file__, part)
-        medians = sorted(
-            statistics.median(random.choices(ratios[name], k=ROUNDS)) for _ in range(999)
-        )
-        low, median, high = (medians[place] - 1 for place in (24, 499, 974))
+        low, median, high = added_share(ratios[name])
         print(f"{name}: {events:,.0f} events a step")
         print(f"  adds {median:.1%} to a step (95% interval {low:.1%} to {high:.1%})")
         print(

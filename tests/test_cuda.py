@@ -84,9 +84,9 @@ def test_it_does_not_initialise_cuda_or_touch_another_ranks_gpu(job):
             kept = spike(5, "cuda")
             metrics = session.step()
         print([torch._C._cuda_hasPrimaryContext(device) for device in (0, 1)])
-        print(len(metrics), metrics["memory/current_reserved_mem"])
+        print(metrics["memory/current_reserved_mem"])
     """).dry_run("--devices=2")
-    assert result.stdout.splitlines()[:3] == ["False", "[False, True]", "9 0.020972"]
+    assert result.stdout.splitlines()[:3] == ["False", "[False, True]", "0.020972"]
     assert job.gpu()["device_index"] == 1
 
 

@@ -257,6 +257,8 @@ def test_a_folder_that_cannot_be_written_is_one_warning(tmp_path, capfd):
         ({"out": ""}, ValueError, "out"),
         ({"out": "a", "max_size": "lots"}, ValueError, "max_size"),
         ({"out": "a", "max_size": 64}, ValueError, "max_size"),
+        ({"out": "a", "aggregate_every": 0.5}, TypeError, "aggregate_every"),
+        ({"out": "a", "window": (1, 2)}, TypeError, "window"),
     ],
 )
 def test_a_bad_argument_fails_at_once_by_name(arguments, error, name):

@@ -25,14 +25,15 @@ if TYPE_CHECKING:
     )
     from memgauge._load import ReadError, Trace, load
     from memgauge._session import Session
+    from memgauge._window import Window
 else:
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'memgauge' has no attribute {name!r}")
-        from memgauge import _answers, _load, _session
+        from memgauge import _answers, _load, _session, _window
 
-        homes = (_answers, _load, _session)
+        homes = (_answers, _load, _session, _window)
         return next(getattr(home, name) for home in homes if hasattr(home, name))
 
     def __dir__() -> list[str]:
@@ -54,6 +55,7 @@ __all__ = [
     "Site",
     "Trace",
     "Unreadable",
+    "Window",
     "__version__",
     "load",
 ]

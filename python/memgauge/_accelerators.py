@@ -35,6 +35,12 @@ class Accelerator:
         module = getattr(torch, kind, None) if built[kind] else None
         return Accelerator(kind, module) if module else None
 
+    @staticmethod
+    def in_use() -> Accelerator | None:
+        """The one that the job has initialised."""
+        found = filter(None, map(Accelerator.find, KINDS))
+        return next((each for each in found if each.module.is_initialized()), None)
+
     def when_initialised(self, callback: Callable[[], None]) -> None:
         """Calls back now if the job has initialised the backend, and otherwise when it does."""
         self.module._lazy_call(callback)
@@ -54,6 +60,38 @@ class Accelerator:
 
     def statistics(self, index: int) -> Any:
         return self.module.memory_stats_as_nested_dict(index)
+
+    def current_index(self) -> int:
+        return int(self.module.current_device())
+
+    def reset_peaks(self, index: int) -> None:
+        self.module.reset_peak_memory_stats(index)
+
+    def capacity(self, index: int) -> int:
+        return int(self.module.get_device_properties(index).total_memory)
+
+    def uuid(self, index: int) -> str | None:
+        """What NVML knows it by. Older releases of torch do not tell."""
+        uuid = getattr(self.module.get_device_properties(index), "uuid", None)
+        return str(uuid) if self.is_nvidia and uuid else None
+
+    def allowed_fraction(self, index: int) -> float:
+        ask = getattr(self.module, "get_per_process_memory_fraction", None)
+        return float(ask(index)) if ask and self.has_history else 1.0
+
+    def pinned_bytes(self) -> int | None:
+        statistics = getattr(self.module, "host_memory_stats_as_nested_dict", dict)()
+        # Until 2.9, what is now `allocated` was called `reserved`.
+        held = statistics.get("reserved_bytes") or statistics.get("allocated_bytes")
+        return int(held["current"]) if held else None
+
+    def free_bytes(self, index: int) -> int | None:
+        """This makes a context, so it is only for the job's own thread and its own device."""
+        ask = getattr(self.module, "mem_get_info", None)
+        return int(ask(index)[0]) if ask else None
+
+    def is_capturing_a_graph(self) -> bool:
+        return bool(getattr(self.module, "is_current_stream_capturing", bool)())
 
     def snapshot(self) -> Snapshot:
         snapshot: Snapshot = self.module.memory._snapshot()

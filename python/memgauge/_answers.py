@@ -105,6 +105,7 @@ class File:
     program: str | None
     host: str | None
     pid: int | None
+    mesh: dict[str, int] = field(hash=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,9 @@ from types import TracebackType
 
 from memgauge import _native
 
+# What has failed before, perhaps in other words.
+_warned: set[str] = set()
+
 
 class harmless:
     """Turns an exception in the block into one warning, or with no `doing` into nothing.
@@ -30,7 +33,8 @@ class harmless:
         ours = isinstance(error, Exception) or type(error).__name__ == "PanicException"
         if not ours or _passes_through_a_signal_handler(traceback):
             return False
-        if self._doing:
+        if self._doing and self._doing not in _warned:
+            _warned.add(self._doing)
             _native.warn_once(f"cannot {self._doing}: {error}; the job goes on")
         return True
 

@@ -70,9 +70,9 @@ class Follower(_milestones.Listener):
             fresh=fresh,
         )
         if launch.steps:
-            self._recording.on_step = self._end_at_limit
+            self._recording.on_step.append(self._end_at_limit)
 
-    def _end_at_limit(self, step: int) -> None:
+    def _end_at_limit(self, step: int, manual: bool) -> None:
         if self._recording is not None and step >= self._launch.steps:
             self._ended = True
             recorder.close(self._recording, "step_limit")

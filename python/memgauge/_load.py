@@ -70,7 +70,7 @@ def _build(kind: Any, value: Any) -> Any:
     """Turns parsed JSON into `kind`: a dataclass, a tuple of one type, or an optional of either."""
     if isinstance(value, list):
         return tuple(_build(typing.get_args(kind)[0], item) for item in value)
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or typing.get_origin(kind) is dict:
         return value
     record: Any = kind if dataclasses.is_dataclass(kind) else typing.get_args(kind)[0]
     return record(**{name: _build(hint, value[name]) for name, hint in _hints(record).items()})

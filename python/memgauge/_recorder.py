@@ -16,11 +16,12 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from memgauge import _milestones, _native, _proofs, _torch
 from memgauge._feeds import Feeds
+from memgauge._gauges import Gauges
 from memgauge._guard import harmless
 
 # Where tensors have to be counted, that may take about this share of the job's time.
@@ -29,21 +30,18 @@ _COUNTING_SHARE = 0.02
 
 @dataclass(eq=False)
 class Recording:
-    """An open capture. Everyone who asks for the same folder shares one."""
+    """An open recording. Everyone who asks for a capture in the same folder shares one."""
 
-    folder: Path
     handle: _native.Recording
+    # None if it is kept in memory.
+    folder: Path | None = None
+    hears_accelerators: bool = True
     users: int = 0
-    # Hears the number of each step.
-    on_step: Callable[[int], None] | None = None
+    # Each hears the number of every step of a capture, and whether the user marked it.
+    on_step: list[Callable[[int, bool], None]] = field(default_factory=list)
+    has_manual_steps: bool = False
 
-    def step(self) -> dict[str, float]:
-        step = recorder.step(manual=True).get(self.handle)
-        if step is None:
-            return {}
-        return recorder.feeds.metrics(*step.accelerator) if step.accelerator else step.cpu_metrics()
-
-    def release(self, error: BaseException | None) -> None:
+    def release(self, error: BaseException | None = None) -> None:
         self.users -= 1
         if self.users <= 0:
             recorder.close(self, _outcome(error))
@@ -51,10 +49,16 @@ class Recording:
 
 class Recorder(_milestones.Listener):
     def __init__(self) -> None:
-        self._recordings: dict[Path, Recording] = {}
+        self._recordings: list[Recording] = []
         self._lock = threading.RLock()
         self._next_count = 0.0
         self.feeds = Feeds()
+        self._gauges = Gauges(self.feeds)
+        # The capture of `memgauge run`, and the one session whose steps it takes for its own.
+        self._launched: Recording | None = None
+        self._leader: Recording | None = None
+        # Each is called as the process ends, with its exception, while recordings are still open.
+        self.at_exit: list[Callable[[BaseException | None], None]] = []
         atexit.register(self._close_all)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_all)
@@ -75,7 +79,8 @@ class Recorder(_milestones.Listener):
         """
         with self._lock:
             folder = Path(os.path.realpath(folder))
-            if folder not in self._recordings:
+            recording = next((it for it in self._recordings if it.folder == folder), None)
+            if recording is None:
                 facts = _facts(size_cap, launch or _own_launch())
                 if launch is None:
                     rank = _native.Recording.rank_from_environment()
@@ -83,43 +88,91 @@ class Recorder(_milestones.Listener):
                 with contextlib.ExitStack() as held:
                     live = [] if fresh else held.enter_context(_torch.live_cpu_blocks())
                     handle = _native.Recording(folder, facts, rank, launch is not None, live)
-                self._recordings[folder] = Recording(folder, handle)
-                self._hook()
+                recording = self._add(Recording(handle, folder))
                 self.feeds.follow(cpp_stacks)
-            self._recordings[folder].users += 1
-            return self._recordings[folder]
+            if launch:
+                self._launched = recording
+            recording.users += 1
+            return recording
+
+    def open_in_memory(self, max_events: int, cpp_stacks: bool = False) -> Recording:
+        """It keeps that many of its latest events. With none, it only counts the CPU's bytes."""
+        with self._lock:
+            if missing := _proofs.missing():
+                _native.warn_once(" ".join(missing))
+            with _torch.live_cpu_blocks() as live:
+                handle = _native.Recording.in_memory(max_events, live)
+            recording = self._add(Recording(handle, hears_accelerators=max_events > 0, users=1))
+            if recording.hears_accelerators:
+                self.feeds.follow(cpp_stacks, max_events)
+            return recording
+
+    def _add(self, recording: Recording) -> Recording:
+        self._recordings = [*self._recordings, recording]
+        self._hook()
+        return recording
+
+    def is_open(self, recording: Recording) -> bool:
+        """False in a forked child, for those of its parent."""
+        return recording in self._recordings
 
     def close(self, recording: Recording, outcome: _native._Outcome) -> None:
         with self._lock:
-            if self._recordings.get(recording.folder) is not recording:
+            if not self.is_open(recording):
                 return
-            with harmless("count tensors"):
-                self._count_tensors(now=True)
-            self.feeds.catch_up(closing=True)
-            del self._recordings[recording.folder]
-            if not self._recordings:
+            self.catch_up()
+            self._recordings = [it for it in self._recordings if it is not recording]
+            if not any(it.hears_accelerators for it in self._recordings):
                 self.feeds.stop()
+            if not any(it.folder for it in self._recordings):
+                self._gauges.stop()
+            if not self._recordings:
                 self._unhook()
         recording.handle.stop(outcome)
 
-    def step(self, manual: bool) -> dict[_native.Recording, _native.Step]:
-        self._count_tensors(now=False)
-        self.feeds.catch_up(closing=False)
-        steps = _native.step(manual)
-        for recording in list(self._recordings.values()):
-            if recording.on_step and recording.handle in steps:
-                recording.on_step(steps[recording.handle].number)
-        return steps
+    def catch_up(self, thorough: bool = True) -> None:
+        """Brings in the events that are not heard as they happen."""
+        if _proofs.doubt_about_cpu_hooks():
+            with harmless("count tensors"):
+                self._count_tensors(now=thorough)
+        self.feeds.catch_up(thorough)
+
+    def step(self, recording: Recording) -> _native.Readings:
+        """Ends a step that the user marks."""
+        self.catch_up(thorough=False)
+        readings = self._end_step(recording, manual=True)
+        if self._launched:
+            if not (self._leader and self.is_open(self._leader)):
+                self._leader = recording
+            if self._leader is recording and self._launched is not recording:
+                self._end_step(self._launched, manual=True)
+        return readings
 
     def optimizer_updated(self) -> None:
-        self.step(manual=False)
+        self.catch_up(thorough=False)
+        # The capture of `memgauge run` comes last, as `--steps` may end the job there.
+        for recording in reversed(self._recordings):
+            if recording.folder and not recording.has_manual_steps:
+                self._end_step(recording, manual=False)
+            elif not recording.folder:
+                recording.handle.step(False)
+
+    def _end_step(self, recording: Recording, manual: bool) -> _native.Readings:
+        if not self.is_open(recording):
+            return _native.Readings()
+        recording.has_manual_steps = manual
+        number, readings = self._gauges.step(recording.handle, manual)
+        for listener in tuple(recording.on_step):
+            if number is not None:
+                listener(number, manual)
+        return readings
 
     def joined_group(self, rank: int, world_size: int) -> None:
         _native.set_rank(rank, world_size)
 
     def _count_tensors(self, now: bool) -> None:
         """Stands in for the allocator hooks where they cannot be used."""
-        if _proofs.doubt_about_cpu_hooks() and (now or time.monotonic() >= self._next_count):
+        if now or time.monotonic() >= self._next_count:
             start = time.monotonic()
             with _torch.live_cpu_blocks() as live:
                 _native.count_cpu_tensors(live)
@@ -142,7 +195,10 @@ class Recorder(_milestones.Listener):
         # Python leaves an uncaught exception here before it runs `atexit`.
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         try:
-            for recording in list(self._recordings.values()):
+            for finish in self.at_exit[::-1]:
+                with harmless("finish recording"):
+                    finish(error)
+            for recording in self._recordings:
                 with harmless("close the capture"):
                     self.close(recording, _outcome(error))
         finally:
@@ -150,8 +206,10 @@ class Recorder(_milestones.Listener):
 
     def _forget_all(self) -> None:
         """In a forked child. The native side has let go of the parent's files already."""
-        self._recordings = {}
+        self._recordings, self._launched = [], None
         self._lock = threading.RLock()
+        self.at_exit.clear()
+        self._gauges.stop()
         self.feeds.abandon()
         self._unhook()
 

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Literal
 
-from memgauge import _native
+from memgauge import _arguments, _native
 from memgauge._guard import harmless
+from memgauge._window import Window
 
 if TYPE_CHECKING:
-    from memgauge._recorder import Recording
+    from memgauge._recorder import Recorder, Recording
+    from memgauge._snapshots import Snapshots
 
 
 class Session:
@@ -29,6 +32,9 @@ class Session:
     file, in bytes or as text like "256MiB". `stacks="all"` adds C++ frames on an accelerator, at
     a far higher cost.
 
+    With `aggregate_every=N`, every Nth `step()` runs one collective on the default process group,
+    so all ranks must make the same calls. A `window` of steps is written as a PyTorch snapshot.
+
     A bad argument raises here. After that nothing does: a failure prints one warning, and the job
     goes on.
     """
@@ -37,48 +43,73 @@ class Session:
         self,
         out: str | os.PathLike[str],
         *,
+        aggregate_every: int | None = None,
+        window: Window | None = None,
         max_size: int | str = _native.DEFAULT_SIZE_CAP,
         stacks: Literal["python", "all"] = "python",
     ) -> None:
-        if not isinstance(out, str | os.PathLike):
-            raise TypeError(f"out must be the path of a folder, not {out!r}")
-        if not os.fspath(out) or "\0" in os.fspath(out):
-            raise ValueError(f"out must be the path of a folder, not {out!r}")
+        self._out = _arguments.folder("out", out)
+        self._aggregate_every = _arguments.optional_whole("aggregate_every", aggregate_every, 1)
+        if not isinstance(window, Window | None):
+            raise TypeError(f"window must be like memgauge.Window(10, 12), not {window!r}")
+        self._window = window
         try:
             self._size_cap = _native.parse_size_cap(str(max_size))
         except ValueError as error:
             raise ValueError(f"max_size: {error}") from None
-        if stacks not in ("python", "all"):
-            raise ValueError(f'stacks must be "python" or "all", not {stacks!r}')
-        self._cpp_stacks = stacks == "all"
-        self._out = Path(os.path.abspath(os.path.expanduser(out)))
+        self._cpp_stacks = _arguments.wants_cpp_stacks(stacks)
         self._open = False
+        self._steps = 0
+        self._recorder: Recorder | None = None
         self._recording: Recording | None = None
+        self._snapshots: Snapshots | None = None
 
     def start(self) -> Session:
         """Starts recording, for code that cannot use `with`. Does nothing if already started."""
         if self._open:
             return self
-        self._open = True
+        self._open, self._steps = True, 0
         with harmless(f"record into {self._out}"):
-            # First, since under `memgauge run` importing torch imports the module below.
+            # First, since under `memgauge run` importing torch imports the modules below.
             importlib.import_module("torch")
             from memgauge._recorder import recorder
+            from memgauge._snapshots import Snapshots
 
+            self._recorder = recorder
             self._recording = recorder.open(self._out, self._size_cap, self._cpp_stacks)
+            self._snapshots = Snapshots(self._recording, self._out, self._window, self._cpp_stacks)
         return self
 
     def step(self) -> dict[str, float]:
-        """Ends a step, and gives its `memory/*` metrics, in decimal gigabytes.
+        """Ends a step, and gives its `memory/*` metrics. Sizes are decimal gigabytes.
 
         Without this call, each optimizer update ends a step.
         """
         if not self._open:
             _native.warn_once("step() does nothing outside `with Session(...)` or before start()")
-        if self._recording is not None:
+            return {}
+        readings = None
+        if self._recorder and self._recording:
             with harmless("record a step"):
-                return self._recording.step()
-        return {}
+                readings = self._recorder.step(self._recording)
+        metrics = readings.metrics() if readings else {}
+        self._steps += 1
+        # Whatever has failed on this rank, the others are waiting for it.
+        if self._aggregate_every and self._steps % self._aggregate_every == 0:
+            with harmless("aggregate the metrics over ranks"):
+                from memgauge._ranks import aggregate
+
+                metrics.update(aggregate(readings or _native.Readings(), with_ranks=True))
+        return metrics
+
+    def dump(self) -> Path | None:
+        """Writes a PyTorch snapshot now: of the window if one is open, and else of the capture.
+
+        Gives its path, or None on a rank that the window leaves out, or if it cannot be written.
+        """
+        if not self._open:
+            _native.warn_once("dump() does nothing outside `with Session(...)` or before start()")
+        return self._snapshots.dump("call") if self._snapshots else None
 
     def close(self) -> None:
         """Stops recording and finishes the capture. The end of the process does so too."""
@@ -93,7 +124,11 @@ class Session:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        recording, self._recording, self._open = self._recording, None, False
-        if recording is not None:
-            with harmless("close the capture"):
-                recording.release(error)
+        recording, snapshots = self._recording, self._snapshots
+        self._recording, self._snapshots, self._open = None, None, False
+        with contextlib.ExitStack() as last:
+            last.enter_context(harmless("close the capture"))
+            if recording:
+                last.callback(recording.release, error)
+            if snapshots:
+                snapshots.close(error)

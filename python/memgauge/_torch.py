@@ -78,6 +78,11 @@ def group_rank() -> tuple[int, int] | None:
     return None
 
 
+def rank() -> int:
+    """From the process group, and until there is one from the launcher."""
+    return (group_rank() or _native.Recording.rank_from_environment() or (0,))[0]
+
+
 def in_loader_worker() -> bool:
     return torch.utils.data.get_worker_info() is not None
 

@@ -1,5 +1,7 @@
 //! The commands' answers. Field names are JSON keys, and are kept from release to release.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
 use crate::{Grouping, Holder, Site};
@@ -154,6 +156,8 @@ pub struct FileReport {
     pub host: Option<String>,
     /// The process id, in a capture.
     pub pid: Option<u32>,
+    /// Its index on each named axis of the device mesh, where the capture has that.
+    pub mesh: BTreeMap<String, u32>,
 }
 
 /// A file that could not be read.

@@ -50,11 +50,23 @@ impl Summary {
             program: info.and_then(|it| text(&it.metadata.program)),
             host: info.and_then(|it| text(&it.metadata.host)),
             pid: pid(trace),
+            mesh: trace
+                .fact(None, fact::MESH)
+                .unwrap_or_default()
+                .split(' ')
+                .filter_map(axis)
+                .collect(),
         };
         let reached_step_limit =
             info.is_some_and(|it| it.ending == Ending::Closed(Outcome::StepLimit));
         Self { file, devices, gaps, reached_step_limit }
     }
+}
+
+/// The name and the index in `dp=3/4`.
+fn axis(text: &str) -> Option<(String, u32)> {
+    let (name, place) = text.rsplit_once('=')?;
+    Some((name.to_owned(), place.split('/').next()?.parse().ok()?))
 }
 
 fn pid(trace: &Trace) -> Option<u32> {

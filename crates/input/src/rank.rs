@@ -27,7 +27,7 @@ pub fn in_name(name: &str) -> Option<u32> {
 fn after_timestamp(name: &str) -> Option<u32> {
     let stem = name.strip_prefix("snapshot_")?.split('.').next()?;
     let (time, rank) = stem.split_once('_')?;
-    (time.split('-').count() == 5).then(|| rank.parse().ok())?
+    (time.split('-').count() >= 5).then(|| rank.parse().ok())?
 }
 
 #[cfg(test)]
@@ -42,6 +42,7 @@ mod tests {
             ("Global-Rank_007.pkl.gz", Some(7)),
             ("local_rank1_rank9.pickle", Some(9)),
             ("snapshot_2026-01-31-23-59_5.pickle", Some(5)),
+            ("snapshot_2026-01-31-23-59-2_5.pickle", Some(5)),
             ("rank_4/dump.pickle", Some(4)),
             ("lora_rank16.pickle", None),
             ("frank2/step_100.pickle", None),

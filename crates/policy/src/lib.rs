@@ -1,7 +1,9 @@
 //! Decisions and conversions that need no I/O, so that they can be tested exhaustively.
 
+pub mod aggregate;
 pub mod checkpoint;
 pub mod gpu;
 pub mod launch;
 pub mod metrics;
 pub mod size;
+pub mod window;

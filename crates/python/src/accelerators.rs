@@ -1,13 +1,11 @@
 //! What Python's device adapters tell the recorder.
 
-use memgauge_policy::metrics;
 use memgauge_recorder::{self as recorder, Feed};
 use memgauge_trace::{Device, DeviceKind};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyDict};
 
-fn kind(name: &str) -> PyResult<DeviceKind> {
+pub fn kind(name: &str) -> PyResult<DeviceKind> {
     DeviceKind::named(name)
         .ok_or_else(|| PyValueError::new_err(format!("no such device type: {name}")))
 }
@@ -54,13 +52,4 @@ pub fn set_fact(device: Option<(String, u8)>, key: &str, value: &str) -> PyResul
         device.map(|(name, index)| kind(&name).map(|kind| Device { kind, index })).transpose()?;
     recorder::set_fact(device, key, value);
     Ok(())
-}
-
-/// The metrics of a caching allocator, from `memory_stats_as_nested_dict()`.
-#[pyfunction]
-pub fn allocator_metrics<'py>(stats: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
-    let statistic = |key: &str| {
-        key.split('.').try_fold(stats.clone(), |it, part| it.get_item(part).ok())?.extract().ok()
-    };
-    metrics::of_allocator(statistic).into_py_dict(stats.py())
 }

@@ -5,8 +5,10 @@ mod answers;
 mod checkpoints;
 mod command;
 mod inspect;
+mod monitor;
 mod proofs;
 mod recording;
+mod windows;
 
 use pyo3::prelude::*;
 
@@ -17,8 +19,7 @@ static ALLOCATOR: memgauge_recorder::Allocator = memgauge_recorder::Allocator;
 mod _native {
     #[pymodule_export]
     use super::accelerators::{
-        allocator_metrics, attach_cuda_tracker, cuda_events_heard, cuda_usage, set_fact,
-        take_snapshot,
+        attach_cuda_tracker, cuda_events_heard, cuda_usage, set_fact, take_snapshot,
     };
     #[pymodule_export]
     use super::answers::{Run, load};
@@ -31,15 +32,21 @@ mod _native {
     #[pymodule_export]
     use super::inspect::inspect;
     #[pymodule_export]
+    use super::monitor::{Monitor, Readings};
+    #[pymodule_export]
     use super::proofs::{instances_of, prove_cpu_hooks, prove_stacks, same_allocator};
     #[pymodule_export]
     use super::recording::{
         Recording, count_cpu_tensors, is_listening, on_gc, parse_size_cap, set_rank, shut_down,
-        step, warn_once,
+        warn_once,
     };
+    #[pymodule_export]
+    use super::windows::{Dumper, OomDumps, Window, unused_name};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+    #[pymodule_export]
+    const MAX_METRICS: usize = memgauge_policy::aggregate::SLOTS;
     #[pymodule_export]
     const DEFAULT_SIZE_CAP: &str = memgauge_policy::size::DEFAULT_CAP;
 }

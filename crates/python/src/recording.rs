@@ -1,23 +1,21 @@
 //! Opening and closing recordings, and what Python tells them on the way.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
 
-use memgauge_policy::{launch, metrics, size};
-use memgauge_recorder::writer::Settings;
-use memgauge_recorder::{self as recorder, Options, RecordingId, StepResult};
+use memgauge_policy::{launch, size};
+use memgauge_recorder::writer::{Destination, Settings};
+use memgauge_recorder::{self as recorder, Options, RecordingId};
 use memgauge_trace::{Metadata, Outcome, Rank};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyDict};
+use pyo3::types::PyDict;
 
 pub fn environment(name: &str) -> Option<String> {
     std::env::var(name).ok()
 }
 
-#[pyclass(frozen, eq, hash)]
-#[derive(PartialEq, Eq, Hash)]
-pub struct Recording(RecordingId);
+#[pyclass(frozen)]
+pub struct Recording(pub RecordingId);
 
 #[pymethods]
 impl Recording {
@@ -42,8 +40,44 @@ impl Recording {
             ..facts
         };
         let rank = rank.map(|(rank, world_size)| Rank { rank, world_size });
-        let options = Options { settings: Settings { folder, rank, metadata }, lazy };
-        Ok(Self(py.detach(|| recorder::start(options, &live))?))
+        let destination = Destination::File(Settings { folder, rank, metadata }.into());
+        Ok(Self(py.detach(|| recorder::start(Options { destination, lazy }, &live))?))
+    }
+
+    /// One that keeps its latest events in memory, or with none only counts the CPU's bytes.
+    #[staticmethod]
+    fn in_memory(max_events: u64, live: Vec<(u64, u64)>) -> PyResult<Self> {
+        let destination =
+            if max_events == 0 { Destination::Nothing } else { Destination::Memory(max_events) };
+        Ok(Self(recorder::start(Options { destination, lazy: false }, &live)?))
+    }
+
+    /// Ends a step that has no figures but the recorder's own, and gives the CPU's peak in it.
+    fn step(&self, manual: bool) -> u64 {
+        let mut peak = 0;
+        recorder::step(self.0, manual, |counts| {
+            peak = counts.peaks.iter().find(|it| !it.0.caches()).map_or(0, |it| it.1.requested);
+            Vec::new()
+        });
+        peak
+    }
+
+    /// The CPU's bytes, and their peak.
+    fn cpu_bytes(&self) -> (u64, u64) {
+        let cpu = recorder::standings(self.0).into_iter().find(|it| !it.device.caches());
+        cpu.map(|it| (it.usage.requested, it.totals.peak.requested)).unwrap_or_default()
+    }
+
+    fn ooms(&self) -> u64 {
+        recorder::standings(self.0).iter().map(|it| it.ooms).sum()
+    }
+
+    fn lead_device(&self) -> Option<(&'static str, u8)> {
+        memgauge_monitor::lead_device(self.0).map(|device| (device.kind.name(), device.index))
+    }
+
+    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        Ok(py.detach(|| memgauge_monitor::save_history(self.0, &path))?)
     }
 
     #[staticmethod]
@@ -61,34 +95,6 @@ impl Recording {
         };
         Ok(py.detach(|| recorder::stop(self.0, outcome)))
     }
-}
-
-/// Where a recording stands after a step.
-#[pyclass(frozen)]
-pub struct Step(StepResult);
-
-#[pymethods]
-impl Step {
-    #[getter]
-    fn number(&self) -> u64 {
-        self.0.number
-    }
-
-    #[getter]
-    fn accelerator(&self) -> Option<(&'static str, u8)> {
-        self.0.accelerator.map(|device| (device.kind.name(), device.index))
-    }
-
-    fn cpu_metrics<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        metrics::of_uncached_device(self.0.cpu_usage.requested, self.0.cpu_peak.requested)
-            .into_py_dict(py)
-    }
-}
-
-/// Has an entry for each recording that counted the step.
-#[pyfunction]
-pub fn step(manual: bool) -> HashMap<Recording, Step> {
-    recorder::step(manual).into_iter().map(|(id, result)| (Recording(id), Step(result))).collect()
 }
 
 /// An entry of `gc.callbacks`. Being native, it adds no frame and little time to a collection.

@@ -2,7 +2,7 @@
 //!
 //! Run it once for each new format version. A fixture of a released version is never rewritten.
 
-use memgauge_recorder::writer::{Settings, Writer};
+use memgauge_recorder::writer::{Destination, Settings, Writer};
 use memgauge_trace::capture::StepRecord;
 use memgauge_trace::{
     Action, Device, DeviceKind, Event, FrameView, GcPause, Lane, Metadata, Outcome, Rank, StackId,
@@ -24,7 +24,7 @@ fn main() -> std::io::Result<()> {
         ..Metadata::default()
     };
     let rank = Some(Rank { rank: 1, world_size: Some(2) });
-    let mut writer = Writer::new(Settings { folder, rank, metadata })?;
+    let mut writer = Writer::new(Destination::File(Settings { folder, rank, metadata }.into()))?;
 
     let lane = writer.lanes().intern(Lane { stream: 7, pool: (0, 1) });
     let mut time_us = START_US;
@@ -62,7 +62,7 @@ fn main() -> std::io::Result<()> {
         writer.event(Device::CPU, event(Action::Alloc, number * 4096, 1000, stack));
         let start_us = event(Action::Snapshot, 0, 0, stack).time_us;
         writer.gc_pause(GcPause { start_us, duration_us: 2, generation: 0, collected: number });
-        writer.step(StepRecord { number, time_us: start_us + 2, manual: true });
+        writer.step(StepRecord { number, time_us: start_us + 2, manual: true }, |_| Vec::new());
     }
     writer.event(GPU, event(Action::Oom, 5 * MIB, 900 * MIB, StackId::EMPTY));
     writer.close(Outcome::Raised);

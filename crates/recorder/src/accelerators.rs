@@ -23,9 +23,9 @@ pub struct Feed {
 }
 
 impl Recording {
-    #[inline]
+    #[inline(always)]
     pub fn cuda_event(&mut self, source: &mut StackSource, heard: CudaEvent, time_us: u64) {
-        let Some(feed) = self.feeds.iter().find(|feed| feed.native) else { return };
+        let Some(feed) = self.native_feed else { return };
         let CudaEvent { index, action, address, size, lane } = heard;
         let (device, writer) = (Device { kind: feed.kind, index }, &mut self.writer);
         if !admit(writer, device, action, feed.simulated) {
@@ -45,11 +45,12 @@ impl Recording {
     /// it, from the snapshot's final state.
     pub fn take_snapshot(&mut self, snapshot: &Trace, feed: Feed, time_us: u64) {
         let following = self.feeds.contains(&feed);
-        if following && feed.native {
+        if self.only_counts || following && feed.native {
             return;
         }
         self.feeds.retain(|it| it.kind != feed.kind);
         self.feeds.push(feed);
+        self.native_feed = self.feeds.iter().copied().find(|it| it.native);
         let mut import = Import {
             from: snapshot,
             writer: &mut self.writer,
@@ -77,7 +78,7 @@ impl Recording {
 /// Introduces a device at its first real event. Taking a snapshot makes an entry on every device.
 #[inline]
 fn admit(writer: &mut Writer, device: Device, action: Action, simulated: bool) -> bool {
-    let known = writer.usage(device).is_some();
+    let known = writer.knows(device);
     if !known && action != Action::Snapshot {
         writer.add_device(device, simulated, State::default());
     }
@@ -110,7 +111,7 @@ impl Import<'_> {
 
     /// Makes `state` the device's, unless that has the same totals already.
     fn state(&mut self, device: Device, simulated: bool, state: &State) {
-        if self.writer.usage(device).unwrap_or_default() == state.usage {
+        if self.writer.usage(device) == state.usage {
             return;
         }
         let mut copy = State { usage: state.usage, ..State::default() };
@@ -127,7 +128,7 @@ impl Import<'_> {
 
     fn history(&mut self, history: &DeviceTrace, device: Device, simulated: bool, now_us: u64) {
         for stretch in &history.stretches {
-            let expected = self.writer.usage(device).unwrap_or_default();
+            let expected = self.writer.usage(device);
             if expected != stretch.start.usage && history.start != Start::Whole {
                 let gap = "PyTorch's history lost events between two readings of it, so a peak may be missing.";
                 self.writer.set_fact(None, fact::GAP, gap);

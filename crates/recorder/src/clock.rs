@@ -42,6 +42,12 @@ impl QuickClock {
         self.true_now_us()
     }
 
+    /// The time last given.
+    #[inline]
+    pub fn latest_us(&self) -> u64 {
+        self.latest_us
+    }
+
     /// Later than or equal to every time given before.
     #[cold]
     pub fn true_now_us(&mut self) -> u64 {

@@ -10,8 +10,9 @@ use memgauge_trace::{Action, Device, DeviceKind, GcPause, Lane, Outcome, Rank, T
 
 use crate::clock::QuickClock;
 use crate::native::{self, Autograd, Redirects};
-use crate::recording::{Options, Recording, StepResult, bare_event};
+use crate::recording::{Options, Recording, bare_event};
 use crate::stacks::StackSource;
+use crate::writer::{History, Standing, Stat, StepCounts};
 use crate::{Doubt, Feed, KnownFrame, now_us, reserve, warn_once};
 
 static HUB: Mutex<Hub> = Mutex::new(Hub {
@@ -59,6 +60,7 @@ pub struct Hub {
     ended: bool,
 }
 
+#[inline(always)]
 pub fn lock() -> MutexGuard<'static, Hub> {
     HUB.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -73,7 +75,7 @@ pub fn stop_listening() {
 }
 
 /// Runs `work` on the hub if it is listening. A panic ends recording, and goes no further.
-#[inline]
+#[inline(always)]
 pub fn while_listening<T>(work: impl FnOnce(&mut Hub) -> T) -> Option<T> {
     if !LISTENING.load(Relaxed) {
         return None;
@@ -103,10 +105,15 @@ impl Hub {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn cuda_event(&mut self, event: CudaEvent) {
         self.cuda_events += u64::from(event.action != Action::Snapshot);
-        let time_us = self.clock.now_us();
+        // A free is nearly always completed in the call that requests it. If it is late, the
+        // allocation that notices it follows at once, with the true time.
+        let time_us = match event.action {
+            Action::FreeCompleted => self.clock.latest_us(),
+            _ => self.clock.now_us(),
+        };
         for (_, recording) in &mut self.recordings {
             recording.cuda_event(&mut self.stacks, event, time_us);
         }
@@ -129,6 +136,10 @@ impl Hub {
     pub fn abandon(&mut self) {
         self.recordings.drain(..).for_each(|(_, recording)| recording.writer.abandon());
         self.overheard = None;
+    }
+
+    fn recording(&mut self, id: RecordingId) -> Option<&mut Recording> {
+        self.recordings.iter_mut().find(|it| it.0 == id).map(|it| &mut it.1)
     }
 
     #[cold]
@@ -224,14 +235,38 @@ pub fn shut_down() {
     hub.settle();
 }
 
-/// Ends a step in every recording. Once one is `manual`, those that are not are ignored.
-pub fn step(manual: bool) -> Vec<(RecordingId, StepResult)> {
+/// Ends a step in a recording, and gives its number. Once one is `manual`, those that are not are
+/// ignored. `more` adds statistics, and runs under the hub's lock.
+pub fn step(
+    id: RecordingId,
+    manual: bool,
+    more: impl FnOnce(&StepCounts) -> Vec<Stat>,
+) -> Option<u64> {
     while_listening(|hub| {
         let time_us = hub.clock.true_now_us();
-        let recordings = hub.recordings.iter_mut();
-        recordings.filter_map(|(id, it)| Some((*id, it.step(manual, time_us)?))).collect()
-    })
-    .unwrap_or_default()
+        hub.recording(id)?.step(manual, time_us, more)
+    })?
+}
+
+/// Where each device of a recording stands.
+pub fn standings(id: RecordingId) -> Vec<Standing> {
+    let standings = while_listening(|hub| Some(hub.recording(id)?.writer.standings().collect()));
+    standings.flatten().unwrap_or_default()
+}
+
+/// How many steps a recording has finished.
+pub fn steps(id: RecordingId) -> u64 {
+    lock().recording(id).map_or(0, |it| it.steps)
+}
+
+/// What a recording into memory has kept.
+pub fn history(id: RecordingId) -> Option<History> {
+    while_listening(|hub| hub.recording(id)?.writer.history())?
+}
+
+/// The file of a recording, once it has one.
+pub fn path(id: RecordingId) -> Option<PathBuf> {
+    Some(lock().recording(id)?.writer.path()?.to_owned())
 }
 
 /// Where the hooks cannot be used: records how `live` differs from the last count.
@@ -249,12 +284,12 @@ pub fn cuda_events_heard() -> u64 {
 
 /// The bytes on each CUDA device by the tracker's count, to be checked against PyTorch's.
 pub fn cuda_usage() -> Vec<(u8, Usage)> {
-    let hub = lock();
-    let mut native =
-        hub.recordings.iter().filter(|(_, it)| it.feeds.iter().any(|feed| feed.native));
-    let Some((_, Recording { writer, .. })) = native.next() else { return Vec::new() };
-    let devices = writer.devices().filter(|device| device.kind == DeviceKind::Cuda);
-    devices.filter_map(|device| Some((device.index, writer.usage(device)?))).collect()
+    let usage = while_listening(|hub| {
+        let (_, native) = hub.recordings.iter_mut().find(|it| it.1.native_feed.is_some())?;
+        let on_cuda = native.writer.standings().filter(|it| it.device.kind == DeviceKind::Cuda);
+        Some(on_cuda.map(|it| (it.device.index, it.usage)).collect())
+    });
+    usage.flatten().unwrap_or_default()
 }
 
 /// Gives every recording a snapshot: see `Recording::take_snapshot`.

@@ -17,6 +17,8 @@ mod hub;
 mod native;
 mod recording;
 mod reserve;
+#[cfg_attr(not(unix), path = "signals_elsewhere.rs")]
+mod signals;
 mod stacks;
 mod warn;
 pub mod writer;
@@ -25,12 +27,13 @@ pub use accelerators::Feed;
 pub use clock::now_us;
 pub use hub::{
     RecordingId, count_cpu_tensors, cuda_events_heard, cuda_usage, gc_finished, gc_started,
-    is_listening, prove_cpu_hooks, prove_stacks, set_fact, set_rank, shut_down, start, step, stop,
-    take_snapshot,
+    history, is_listening, path, prove_cpu_hooks, prove_stacks, set_fact, set_rank, shut_down,
+    standings, start, step, steps, stop, take_snapshot,
 };
 pub use native::{attach_cuda_tracker, same_allocator};
-pub use recording::{Options, StepResult};
+pub use recording::Options;
 pub use reserve::Allocator;
+pub use signals::{Trap, spawn_thread};
 pub use warn::warn_once;
 
 /// Why a private interface of Python or PyTorch cannot be trusted here.

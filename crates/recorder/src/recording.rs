@@ -1,61 +1,58 @@
-//! One open recording: a capture, and what it takes to turn a hook's few words into its events.
+//! One open recording: a writer, and what it takes to turn a hook's few words into its events.
 
 use std::io;
 use std::path::PathBuf;
 
 use foldhash::HashMap;
 use memgauge_trace::capture::StepRecord;
-use memgauge_trace::{Action, Block, Device, Event, Outcome, StackId, State, Usage};
+use memgauge_trace::{Action, Block, Device, Event, Outcome, StackId, State};
 
 use crate::Feed;
 use crate::native::Walker;
 use crate::stacks::StackSource;
-use crate::writer::{Settings, Writer};
+use crate::writer::{Destination, Stat, StepCounts, Writer};
 
 /// How to record.
 #[derive(Debug, Clone)]
 pub struct Options {
-    /// Where and how to write.
-    pub settings: Settings,
+    /// Where to write. With no destination, only the CPU's bytes are counted.
+    pub destination: Destination,
     /// Whether to make the file only when there is a first tensor or step to put in it. Launchers
     /// and compile workers import torch too, and should leave nothing behind.
     pub lazy: bool,
-}
-
-/// Where a recording stands after a step.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct StepResult {
-    /// How many steps have finished.
-    pub number: u64,
-    /// The CPU's bytes now.
-    pub cpu_usage: Usage,
-    /// The most that they have been.
-    pub cpu_peak: Usage,
-    /// The accelerator with the highest peak, if any has had memory.
-    pub accelerator: Option<Device>,
 }
 
 pub struct Recording {
     pub writer: Writer,
     pub walker: Walker,
     pub feeds: Vec<Feed>,
-    steps: u64,
+    /// The one among them that the tracker serves.
+    pub native_feed: Option<Feed>,
+    pub only_counts: bool,
+    /// By address, as a free on the CPU comes with no size.
+    cpu_sizes: HashMap<u64, u64>,
+    pub steps: u64,
     manual_steps: bool,
 }
 
 impl Recording {
     pub fn new(options: Options, live: &[(u64, u64)]) -> io::Result<Self> {
-        let mut writer = Writer::new(options.settings)?;
+        let only_counts = matches!(options.destination, Destination::Nothing);
+        let mut writer = Writer::new(options.destination)?;
+        let cpu_sizes: HashMap<_, _> = live.iter().copied().collect();
         if !options.lazy || !live.is_empty() {
             writer.open();
         }
         if !live.is_empty() {
-            writer.add_device(Device::CPU, false, inherited(live));
+            writer.add_device(Device::CPU, false, inherited(&cpu_sizes));
         }
         Ok(Self {
             writer,
             walker: Walker::default(),
             feeds: Vec::new(),
+            native_feed: None,
+            only_counts,
+            cpu_sizes,
             steps: 0,
             manual_steps: false,
         })
@@ -64,17 +61,17 @@ impl Recording {
     #[inline]
     pub fn cpu_event(&mut self, source: Option<&mut StackSource>, event: Event) {
         let writer = &mut self.writer;
-        // A free comes with no size. An allocation at a live address means that its free went by a
-        // way that we do not hear, such as a library loaded after the hooks were set.
-        if let Some(block) =
-            writer.state(Device::CPU).and_then(|it| it.blocks.get(&event.address)).copied()
-        {
-            writer.event(
-                Device::CPU,
-                Event { action: Action::FreeCompleted, size: block.size, ..event },
-            );
+        // An allocation at a live address means that its free went by a way that we do not hear,
+        // such as a library loaded after the hooks were set.
+        let freed = match event.action {
+            Action::Alloc => self.cpu_sizes.insert(event.address, event.size),
+            _ => self.cpu_sizes.remove(&event.address),
+        };
+        if let Some(size) = freed {
+            writer.event(Device::CPU, Event { action: Action::FreeCompleted, size, ..event });
         }
         if event.action != Action::FreeCompleted {
+            let source = source.filter(|_| !self.only_counts);
             let stack = source.map(|it| it.stack(&mut self.walker, writer)).unwrap_or_default();
             writer.event(Device::CPU, Event { stack, ..event });
         }
@@ -83,10 +80,8 @@ impl Recording {
     pub fn count_cpu_tensors(&mut self, live: &[(u64, u64)], time_us: u64) {
         let mut new: HashMap<u64, u64> = live.iter().copied().collect();
         let mut gone = Vec::new();
-        for (&address, block) in
-            self.writer.state(Device::CPU).iter().flat_map(|state| &state.blocks)
-        {
-            if new.get(&address) == Some(&block.size) {
+        for (&address, size) in &self.cpu_sizes {
+            if new.get(&address) == Some(size) {
                 new.remove(&address);
             } else {
                 gone.push(address);
@@ -100,24 +95,20 @@ impl Recording {
         }
     }
 
-    /// `None` for an inferred step once the user marks them.
-    pub fn step(&mut self, manual: bool, time_us: u64) -> Option<StepResult> {
+    /// Gives the step's number, or `None` for an inferred step once the user marks them.
+    pub fn step(
+        &mut self,
+        manual: bool,
+        time_us: u64,
+        more: impl FnOnce(&StepCounts) -> Vec<Stat>,
+    ) -> Option<u64> {
         if self.manual_steps && !manual {
             return None;
         }
         self.steps = if manual == self.manual_steps { self.steps + 1 } else { 1 };
         self.manual_steps = manual;
-        self.writer.step(StepRecord { number: self.steps, time_us, manual });
-        Some(StepResult {
-            number: self.steps,
-            cpu_usage: self.writer.usage(Device::CPU).unwrap_or_default(),
-            cpu_peak: self.writer.totals(Device::CPU).unwrap_or_default().peak,
-            accelerator: self
-                .writer
-                .devices()
-                .filter(|it| it.caches())
-                .max_by_key(|&it| self.writer.totals(it).map(|it| it.peak.requested)),
-        })
+        self.writer.step(StepRecord { number: self.steps, time_us, manual }, more);
+        Some(self.steps)
     }
 
     pub fn close(self, outcome: Outcome) -> Option<PathBuf> {
@@ -131,10 +122,9 @@ pub fn bare_event(action: Action, address: u64, size: u64, time_us: u64) -> Even
     Event { action, address, size, stack: StackId::EMPTY, lane: Default::default(), time_us }
 }
 
-fn inherited(live: &[(u64, u64)]) -> State {
+fn inherited(sizes: &HashMap<u64, u64>) -> State {
     let mut state = State::default();
-    let distinct: HashMap<u64, u64> = live.iter().copied().collect();
-    for (address, size) in distinct {
+    for (&address, &size) in sizes {
         state.apply(Device::CPU, bare_event(Action::Alloc, address, size, 0));
     }
     state.blocks.values_mut().for_each(|block| *block = Block { inherited: true, ..*block });

@@ -4,7 +4,7 @@
 
 use std::fs;
 
-use memgauge_recorder::writer::{Settings, Writer};
+use memgauge_recorder::writer::{Destination, Settings, Writer};
 use memgauge_trace::capture::{self, StepRecord};
 use memgauge_trace::{
     Action, Device, DeviceKind, Ending, Event, FrameView, GcPause, Lane, Metadata, Outcome, Rank,
@@ -61,7 +61,10 @@ impl Job {
                 .for_each(|block| self.event(action, block << 32, size, block as u32 % 50 + 10));
         }
         self.steps += 1;
-        self.writer.step(StepRecord { number: self.steps, time_us: self.steps, manual: false });
+        self.writer
+            .step(StepRecord { number: self.steps, time_us: self.steps, manual: false }, |_| {
+                Vec::new()
+            });
     }
 
     /// The file as a SIGKILL would leave it now.
@@ -75,7 +78,7 @@ impl Job {
 }
 
 fn opened(settings: Settings) -> Writer {
-    let mut writer = Writer::new(settings).unwrap();
+    let mut writer = Writer::new(Destination::File(settings.into())).unwrap();
     writer.open();
     writer
 }
@@ -153,7 +156,7 @@ fn a_killed_capture_cut_within_its_ring_keeps_the_records_before_the_cut() {
     job.step(100, 100);
     let bytes = job.bytes_now();
     let kept: Vec<_> =
-        (1..6000).map(|cut| assert_true_to(&read(&bytes[..cut]), &job.events)).collect();
+        (1..9000).map(|cut| assert_true_to(&read(&bytes[..cut]), &job.events)).collect();
     assert!(kept.windows(2).all(|pair| pair[1] - pair[0] <= 1));
     assert_eq!(kept.last(), Some(&200));
 }
@@ -179,10 +182,11 @@ fn a_ring_that_does_not_match_its_header_is_not_believed() {
     job.step(100, 100);
     let mut bytes = job.bytes_now();
     // As a network file system can show it: the header is new and part of the ring is not.
-    bytes
-        .truncate(64 + u32::from_le_bytes(bytes[12..16].try_into().unwrap()) as usize + (64 << 10));
+    bytes.truncate(
+        64 + 3072 + u32::from_le_bytes(bytes[12..16].try_into().unwrap()) as usize + (64 << 10),
+    );
     assert_eq!(assert_true_to(&read(&bytes), &job.events), 200);
-    bytes[1500..1600].fill(0);
+    bytes[4500..4600].fill(0);
     assert_eq!(assert_true_to(&read(&bytes), &job.events), 0);
 }
 
@@ -268,7 +272,7 @@ fn the_first_marked_step_supersedes_the_inferred_ones() {
     job.step(3, 100);
     job.step(1, 100);
     job.writer.gc_pause(GcPause { start_us: 5, duration_us: 40, generation: 2, collected: 9 });
-    job.writer.step(StepRecord { number: 1, time_us: 50, manual: true });
+    job.writer.step(StepRecord { number: 1, time_us: 50, manual: true }, |_| Vec::new());
     job.writer.set_rank(Rank { rank: 3, world_size: Some(8) });
     let trace = read(&job.close().0);
     assert_eq!(trace.steps.end_times_us.values, [50]);

@@ -97,6 +97,10 @@ impl Memory {
     }
 }
 
+pub fn free_bytes(device: usize) -> u64 {
+    lock(&MEMORY).free_bytes(device)
+}
+
 fn is_pinned(address: u64) -> bool {
     lock(&PINNED).range(..=address).next_back().is_some_and(|(start, len)| address - start < *len)
 }
@@ -130,7 +134,7 @@ entry_points! {
     }
 
     fn cudaMemGetInfo(free: Out<u64>, total: Out<u64>) {
-        free.put(lock(&MEMORY).free_bytes(device::current()));
+        free.put(free_bytes(device::current()));
         total.put(PROFILE.capacity)
     }
 

@@ -1,19 +1,33 @@
-//! The little of NVML that PyTorch uses. A device's handle is its index plus one.
+//! The little of NVML that PyTorch and our monitor use. A device's handle is its index plus one.
 
 use std::ffi::{c_char, c_int, c_uint};
 
 use crate::device::{DRIVER_VERSION, uuid};
 use crate::ffi::{Out, SUCCESS, Status, Text};
-use crate::profile::{PROFILE, physical_devices};
+use crate::memory::free_bytes;
+use crate::profile::{MAX_DEVICES, PROFILE, physical_devices};
 
 const INVALID_ARGUMENT: Status = 2;
 const NOT_SUPPORTED: Status = 3;
+const NOT_FOUND: Status = 6;
+const INSUFFICIENT_SIZE: Status = 7;
+
+fn uuid_text(index: usize) -> String {
+    let hex = format!("{:032x}", u128::from_be_bytes(uuid(index)));
+    let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|range| &hex[range]);
+    format!("GPU-{}", groups.join("-"))
+}
+
+/// Total, free and used bytes.
+fn memory(device: usize) -> [u64; 3] {
+    let free = free_bytes(device.clamp(1, MAX_DEVICES) - 1);
+    [PROFILE.capacity, free, PROFILE.capacity - free]
+}
 
 no_effect! { nvmlInit nvmlInit_v2 nvmlInitWithFlags nvmlShutdown }
 
 unsupported! { NOT_SUPPORTED;
     nvmlDeviceGetNvLinkRemoteDeviceType nvmlDeviceGetNvLinkRemotePciInfo_v2
-    nvmlDeviceGetMemoryInfo nvmlDeviceGetMemoryInfo_v2
     nvmlDeviceGetUtilizationRates nvmlDeviceGetTemperature nvmlDeviceGetPowerUsage
     nvmlDeviceGetClockInfo
 }
@@ -42,9 +56,31 @@ entry_points! {
     }
 
     fn nvmlDeviceGetUUID(device: usize, out: Out<u8>, len: c_uint) {
-        let hex = format!("{:032x}", u128::from_be_bytes(uuid(device.saturating_sub(1))));
-        let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|range| &hex[range]);
-        out.put_text(&format!("GPU-{}", groups.join("-")), len as usize)
+        out.put_text(&uuid_text(device.saturating_sub(1)), len as usize)
+    }
+
+    fn nvmlDeviceGetHandleByUUID(text: Text, out: Out<usize>) {
+        let index = (0..physical_devices()).find(|&it| uuid_text(it).as_bytes() == text.get().to_bytes());
+        index.map_or(NOT_FOUND, |index| out.put(index + 1))
+    }
+
+    fn nvmlDeviceGetMemoryInfo(device: usize, out: Out<[u64; 3]>) {
+        out.put(memory(device))
+    }
+
+    /// After the version, and with nothing reserved for the driver.
+    fn nvmlDeviceGetMemoryInfo_v2(device: usize, info: &mut [u64; 5]) {
+        let [total, free, used] = memory(device);
+        info[1..].copy_from_slice(&[total, 0, free, used]);
+        SUCCESS
+    }
+
+    /// This process alone: its id, its bytes, and no GPU instance.
+    fn nvmlDeviceGetComputeRunningProcesses_v3(device: usize, count: &mut c_uint, out: Out<[u64; 3]>) {
+        if std::mem::replace(count, 1) == 0 {
+            return INSUFFICIENT_SIZE;
+        }
+        out.put([std::process::id().into(), memory(device)[2], u64::MAX])
     }
 
     /// All zeros after the version: the device is in no NVLink fabric.

@@ -16,6 +16,24 @@ pub mod stat {
     pub const PEAK_RESERVED: &str = "peak_reserved";
     /// Microseconds that Python's collector ran during the step. It belongs to no device.
     pub const GC_PAUSE_US: &str = "gc_pause_us";
+    /// The most that a device's allocator could hold.
+    pub const LIMIT: &str = "limit";
+    /// Bytes in use on a device, and not by its allocator.
+    pub const OUTSIDE: &str = "outside";
+    /// The part of those that other processes hold.
+    pub const OTHER_PROCESSES: &str = "other_processes";
+    /// Page-locked host memory. This and the rest belong to no device.
+    pub const PINNED: &str = "pinned";
+    /// The process's proportional set size.
+    pub const HOST_PROCESS: &str = "host_process";
+    /// That of its data-loader workers together.
+    pub const HOST_WORKERS: &str = "host_workers";
+    /// How many those are.
+    pub const WORKERS: &str = "workers";
+    /// What counts against [`HOST_LIMIT`].
+    pub const HOST_USED: &str = "host_used";
+    /// The tightest limit on host memory.
+    pub const HOST_LIMIT: &str = "host_limit";
 }
 
 /// One statistic over the steps that have it.

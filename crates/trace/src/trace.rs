@@ -14,6 +14,8 @@ pub mod fact {
     pub const OVERHEAD: &str = "overhead";
     /// The text of `PYTORCH_ALLOC_CONF`, or of its older names.
     pub const ALLOCATOR_SETTINGS: &str = "allocator_settings";
+    /// The rank's place on each axis of the device mesh, like `pp=0/2 dp=3/4`.
+    pub const MESH: &str = "mesh";
     /// Why events are missing, where a peak may be missing with them.
     pub const GAP: &str = "gap";
     /// Starts the key of each sentence that is meant for the report.
@@ -155,6 +157,21 @@ impl DeviceTrace {
     /// Entries that are at hand.
     pub fn kept_event_count(&self) -> u64 {
         self.stretches.iter().map(|stretch| stretch.events.len() as u64).sum()
+    }
+
+    /// Folds all but the latest `count` events into the state that those start from.
+    pub fn keep_latest(&mut self, count: u64) {
+        let mut surplus = self.kept_event_count().saturating_sub(count) as usize;
+        while self.stretches.len() > 1 && surplus >= self.stretches[0].events.len().max(1) {
+            surplus -= self.stretches.remove(0).events.len();
+        }
+        if let Some(first) = self.stretches.first_mut().filter(|_| surplus > 0) {
+            *first = Stretch {
+                first_ordinal: first.first_ordinal + surplus as u64,
+                start: first.state_after(self.device, surplus),
+                events: first.events.iter().skip(surplus).collect(),
+            };
+        }
     }
 }
 

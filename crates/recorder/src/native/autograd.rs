@@ -8,8 +8,6 @@ use std::mem::MaybeUninit;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use foldhash::HashMap;
-
 use super::imports::{self, Redirects};
 use super::memory::{Checked, Direct, Memory};
 use super::rtti;
@@ -66,8 +64,6 @@ pub struct Autograd {
     intrusive: bool,
     /// `None` until there has been a node to try it on.
     proven: Option<bool>,
-    /// By virtual table.
-    names: HashMap<usize, Option<String>>,
 }
 
 impl Autograd {
@@ -107,7 +103,6 @@ impl Autograd {
             },
             intrusive,
             proven: None,
-            names: HashMap::default(),
         })
     }
 
@@ -148,16 +143,16 @@ impl Autograd {
         })
     }
 
-    /// If this thread is running part of a backward pass: a number for that kind of part, and its name.
+    /// If this thread is running part of a backward pass: a number for that kind of part.
     #[inline]
-    pub fn part(&mut self) -> Option<(usize, &str)> {
+    pub fn part(&mut self) -> Option<usize> {
         // Callbacks run at the end of a pass, outside any node.
-        ((self.current_task)() >= 0).then(|| self.node().unwrap_or((0, "backward")))
+        ((self.current_task)() >= 0).then(|| self.node().unwrap_or(0))
     }
 
-    /// The class of the node that this thread is running: its virtual table, and its name.
+    /// The virtual table of the node that this thread is running.
     #[inline]
-    fn node(&mut self) -> Option<(usize, &str)> {
+    fn node(&mut self) -> Option<usize> {
         if self.proven == Some(false) {
             return None;
         }
@@ -168,14 +163,15 @@ impl Autograd {
         }
         self.proven?.then_some(())?;
         // SAFETY: proven, and the node runs until our caller's caller returns.
-        let table = unsafe {
+        unsafe {
             Self::give_back(count);
-            Direct::new().word(node, 0)?
-        };
-        let name = self
-            .names
-            .entry(table)
-            .or_insert_with(|| rtti::class_name(&Checked::new().ok()?, table));
-        Some((table, name.as_deref()?))
+            Direct::new().word(node, 0)
+        }
     }
+}
+
+/// The name of what [`Autograd::part`] gave.
+pub fn part_name(part: usize) -> String {
+    let class = Checked::new().ok().and_then(|memory| rtti::class_name(&memory, part));
+    class.unwrap_or_else(|| "backward".to_owned())
 }

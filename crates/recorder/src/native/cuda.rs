@@ -78,7 +78,7 @@ extern "C" fn mishear(_: usize, entry: &Entry) {
 }
 
 /// Runs under the allocator's lock, and nearly always without the GIL.
-#[inline]
+#[inline(always)]
 fn tell(entry: &Entry, pool: [u64; 2]) {
     let (Some(&action), Ok(index)) = (ACTIONS.get(entry.action as usize), entry.device.try_into())
     else {

@@ -31,7 +31,7 @@ impl Autograd {
         Err(Doubt::new(REASON))
     }
 
-    pub fn part(&mut self) -> Option<(usize, &str)> {
+    pub fn part(&mut self) -> Option<usize> {
         None
     }
 }
@@ -49,7 +49,7 @@ impl Caller {
 }
 
 pub struct Backward<'a> {
-    pub node: (usize, &'a str),
+    pub node: usize,
     pub caller: Option<&'a Caller>,
 }
 

@@ -42,7 +42,7 @@ mod tests {
     #[test]
     fn the_name_is_the_last_one_spelled_out() {
         let cases = [
-            ("N5torch8autograd9generated12MmBackward0E", Some("MmBackward0")),
+            ("N5torch8autograd9generated11MmBackward0E", Some("MmBackward0")),
             ("N5torch8autograd7CppNodeIN12_GLOBAL__N_14RopeEEE", Some("Rope")),
             ("N5torch8autograd7CppNodeINS0_9AllGatherES1_EE", Some("AllGather")),
             ("99short", None),

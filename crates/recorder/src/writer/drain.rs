@@ -14,7 +14,7 @@ use super::file::{self, CaptureFile, Settings};
 use super::guarded::Guarded;
 use super::pages::Pages;
 use super::ring::{Consumer, Producer};
-use crate::warn_once;
+use crate::{spawn_thread, warn_once};
 
 const LEVEL: i32 = 1;
 
@@ -103,8 +103,7 @@ impl Drop for Drain {
 pub fn spawn(settings: Settings) -> io::Result<Drain> {
     let inbox = Arc::<Mutex<Inbox>>::default();
     let theirs = inbox.clone();
-    let builder = thread::Builder::new().name("memgauge".into());
-    let thread = with_signals_blocked(|| builder.spawn(move || serve(settings, theirs)))?;
+    let thread = spawn_thread(move || serve(settings, theirs))?;
     Ok(Drain { inbox, thread })
 }
 
@@ -138,25 +137,6 @@ fn serve(mut settings: Settings, inbox: Arc<Mutex<Inbox>>) {
             "cannot write to {path}: {error}; recording has stopped, and the job goes on"
         ));
     }
-}
-
-/// A thread inherits its signal mask, and the job's signals must go to the job's threads.
-#[cfg(unix)]
-fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
-    // SAFETY: a signal set is plain bits, and each call gets pointers to live ones.
-    unsafe {
-        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let spawned = spawn();
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        spawned
-    }
-}
-
-#[cfg(not(unix))]
-fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
-    spawn()
 }
 
 struct Worker {

@@ -70,8 +70,14 @@ pub fn create(settings: Settings) -> io::Result<(CaptureFile, Opened, Consumer)>
 
     let Geometry { ring_len, page_len, .. } = geometry;
     let status = Status { rank, ..Status::default() };
-    let mut header =
-        Header { ring_len, page_len, committed: Position::default(), status, metadata };
+    let mut header = Header {
+        ring_len,
+        page_len,
+        committed: Position::default(),
+        stage: Vec::new(),
+        status,
+        metadata,
+    };
     let (producer, consumer) =
         lay_out(&mut file, &mut header).inspect_err(|_| _ = fs::remove_file(&path))?;
     let pages_start = header.encode().len() as u64 + u64::from(header.ring_len);
@@ -192,7 +198,7 @@ impl CaptureFile {
 
     fn copy_without_ring(&mut self, to: &Path) -> io::Result<()> {
         let mut header = Header { ring_len: 0, ..self.header.clone() };
-        header.status.closed_len -= u64::from(self.header.ring_len);
+        header.status.closed_len = header.encode().len() as u64 + self.pages_len;
         let mut copy = File::create_new(to)?;
         copy.write_all(&header.encode())?;
         let mut file = self.file.get()?;

@@ -1,17 +1,22 @@
 //! Writes a capture.
 //!
-//! The caller's thread encodes each record into a ring that is mapped onto the file, so a record is
-//! safe from SIGKILL once its call returns. A thread of the writer's compresses the ring into pages.
+//! The caller's thread puts each record on a stage or into a ring, both mapped onto the file, so a
+//! record is safe from SIGKILL once its call returns. A thread of the writer's compresses the ring
+//! into pages.
 //!
 //! Every so often a new stretch begins. It lists what is live and defines its stacks afresh, so it
 //! can be read alone. That lets old stretches go under the size cap, and keeps our tables small.
 
+mod disk;
 mod drain;
+mod events;
 mod file;
 mod guarded;
+mod kept;
 mod log;
 mod pages;
 mod ring;
+mod steps;
 mod tracked;
 
 use std::cmp::Reverse;
@@ -19,21 +24,32 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use events::Stage;
 pub use file::Settings;
 use foldhash::HashMap;
+pub use kept::History;
+pub use log::Destination;
 use log::Log;
-use memgauge_trace::capture::{Record, StepRecord};
-use memgauge_trace::{
-    Device, Event, GcPause, LaneId, Lanes, Outcome, Rank, StackId, Stacks, State, Totals, Usage,
-    stat,
-};
+use memgauge_trace::capture::Record;
+use memgauge_trace::{Device, Lanes, Outcome, Rank, Stacks, State, Totals, Usage};
+pub use steps::{Stat, StepCounts};
 use tracked::Tracked;
 
 /// A stretch may add this many stack nodes, and so may its list of live blocks.
 const MAX_NODES: usize = 60_000;
 
-/// Shorter pauses outlive their stretch only as part of their step's total.
-const LONG_PAUSE_US: u64 = 1000;
+/// Where a device stands.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Standing {
+    /// Which device.
+    pub device: Device,
+    /// Its bytes in use.
+    pub usage: Usage,
+    /// Its figures since recording began.
+    pub totals: Totals,
+    /// How many requests have failed.
+    pub ooms: u64,
+}
 
 /// One capture being written.
 pub struct Writer {
@@ -41,7 +57,7 @@ pub struct Writer {
     stacks: Stacks,
     lanes: Lanes,
     devices: Vec<Tracked>,
-    selected: Option<(Device, LaneId)>,
+    stage: Stage,
     /// Each stretch repeats these.
     facts: BTreeMap<(Option<Device>, String), String>,
     /// The log's length and the count of stack nodes once the stretch had listed what is live.
@@ -54,13 +70,13 @@ impl Writer {
     /// A writer whose file is made by [`Self::open`], or else when it first has a device or a step.
     ///
     /// If the file cannot be made or written, it warns, and goes on keeping count.
-    pub fn new(settings: Settings) -> io::Result<Self> {
+    pub fn new(destination: Destination) -> io::Result<Self> {
         Ok(Self {
-            log: Log::new(settings)?,
+            log: Log::new(destination)?,
             stacks: Stacks::default(),
             lanes: Lanes::default(),
             devices: Vec::new(),
-            selected: None,
+            stage: Stage::default(),
             facts: BTreeMap::new(),
             after_listing: (0, 0),
             gc_us: (0, 0),
@@ -73,8 +89,9 @@ impl Writer {
     }
 
     fn open_from(&mut self, in_hook: bool) {
-        if self.log.is_idle() {
-            self.log.open(in_hook);
+        if let Some(disk) = self.log.disk().filter(|it| it.is_idle()) {
+            disk.open(in_hook);
+            self.log.begin();
             self.write_facts();
         }
     }
@@ -89,6 +106,7 @@ impl Writer {
     pub fn set_fact(&mut self, device: Option<Device>, key: &str, value: &str) {
         let before = self.facts.insert((device, key.to_owned()), value.to_owned());
         if before.as_deref() != Some(value) {
+            self.flush();
             self.log.write(Record::Fact(device, key, value));
         }
     }
@@ -116,26 +134,26 @@ impl Writer {
         self.log.stretch()
     }
 
-    /// What is live on a device that has been seen.
-    #[inline]
-    pub fn state(&mut self, device: Device) -> Option<&State> {
-        self.slot(device).map(|slot| &*self.devices[slot].state())
+    /// Where each device that has been seen stands.
+    pub fn standings(&mut self) -> impl Iterator<Item = Standing> + Clone {
+        self.flush();
+        self.devices.iter().map(|it| Standing {
+            device: it.now.device,
+            usage: it.now.usage,
+            totals: it.now.totals,
+            ooms: it.ooms,
+        })
     }
 
-    /// The bytes in use on a device that has been seen.
-    #[inline]
-    pub fn usage(&self, device: Device) -> Option<Usage> {
-        self.slot(device).map(|slot| self.devices[slot].now.usage)
+    /// The bytes in use on a device, which are none if it has not been seen.
+    pub fn usage(&mut self, device: Device) -> Usage {
+        self.standings().find(|it| it.device == device).map(|it| it.usage).unwrap_or_default()
     }
 
-    /// The devices that have been seen.
-    pub fn devices(&self) -> impl Iterator<Item = Device> {
-        self.devices.iter().map(|it| it.now.device)
-    }
-
-    /// The figures so far of a device that has been seen.
-    pub fn totals(&self, device: Device) -> Option<Totals> {
-        self.slot(device).map(|slot| self.devices[slot].now.totals)
+    /// What a writer into memory has kept.
+    pub fn history(&mut self) -> Option<History> {
+        self.flush();
+        self.log.history()
     }
 
     #[inline]
@@ -146,6 +164,7 @@ impl Writer {
     /// Starts a device's history from `state`. If it has a history, that has a gap here.
     #[cold]
     pub fn add_device(&mut self, device: Device, simulated: bool, state: State) {
+        self.flush();
         self.open_from(true);
         let (slot, stretch) = (self.slot(device), self.stretch());
         match slot {
@@ -155,57 +174,17 @@ impl Writer {
         self.list(slot.unwrap_or(self.devices.len() - 1), None);
     }
 
-    /// Records an event.
-    #[inline(always)]
-    pub fn event(&mut self, device: Device, event: Event) {
-        let slot = self.slot(device).unwrap_or_else(|| {
-            self.add_device(device, false, State::default());
-            self.devices.len() - 1
-        });
-        self.write_in(device, event.lane, event.stack, Record::Event(event));
-        self.devices[slot].note(event, self.log.stretch());
-        self.rotate_past(self.log.stretch_budget());
-    }
-
-    /// Records the end of a step, with each device's figures for it.
-    pub fn step(&mut self, step: StepRecord) {
-        self.open_from(true);
-        let first = step.number == 1;
-        for tracked in &mut self.devices {
-            for (name, value) in tracked.end_step(first) {
-                self.log.write_lasting(Record::Stat(Some(tracked.now.device), name, value));
-            }
-        }
-        let in_step = std::mem::take(&mut self.gc_us.0);
-        let gc_us = if first { self.gc_us.1 } else { in_step };
-        self.log.write_lasting(Record::Stat(None, stat::GC_PAUSE_US, gc_us));
-        self.log.write_lasting(Record::Step(step));
-        // Ending a little early keeps steps whole.
-        self.rotate_past(self.log.stretch_budget() / 4 * 3);
-    }
-
-    /// Records a run of Python's collector.
-    pub fn gc_pause(&mut self, pause: GcPause) {
-        if self.log.is_idle() {
-            return;
-        }
-        self.gc_us = (self.gc_us.0 + pause.duration_us, self.gc_us.1 + pause.duration_us);
-        if pause.duration_us >= LONG_PAUSE_US {
-            self.log.write_lasting(Record::GcPause(pause));
-        } else {
-            self.log.write(Record::GcPause(pause));
-        }
-        self.rotate_past(self.log.stretch_budget());
-    }
-
     /// Records the process's rank.
-    pub fn set_rank(&self, rank: Rank) {
-        self.log.set_rank(rank);
+    pub fn set_rank(&mut self, rank: Rank) {
+        if let Some(disk) = self.log.disk() {
+            disk.set_rank(rank);
+        }
     }
 
     /// Finishes the file, and gives its path.
     pub fn close(mut self, outcome: Outcome) -> Option<PathBuf> {
-        if self.log.wait_out_stall() {
+        self.flush();
+        if self.log.disk().is_some_and(|it| it.wait_out_stall()) {
             self.rotate();
         }
         self.log.write(Record::End(outcome));
@@ -217,25 +196,12 @@ impl Writer {
         self.log.abandon();
     }
 
-    /// Writes a record that needs its stack defined and its lane selected.
-    #[inline(always)]
-    fn write_in(&mut self, device: Device, lane: LaneId, stack: StackId, record: Record<'_>) {
-        if stack != StackId::EMPTY {
-            self.log.define(&self.stacks);
-        }
-        if self.selected != Some((device, lane)) {
-            self.selected = Some((device, lane));
-            self.log.write(Record::Select(device, self.lanes.get(lane)));
-        }
-        self.log.write_inline(record);
-    }
-
-    #[inline(always)]
+    /// The stage must be empty.
     fn rotate_past(&mut self, budget: u64) {
         let (len, nodes) = self.after_listing;
         if self.log.stretch_len() - len > budget
             || self.stacks.node_count() - nodes > MAX_NODES
-            || self.log.stall_is_over()
+            || self.log.disk().is_some_and(|it| it.stall_is_over())
         {
             self.rotate();
         }
@@ -244,7 +210,10 @@ impl Writer {
     #[cold]
     fn rotate(&mut self) {
         let by_kind = |kind: usize| self.devices.iter().filter_map(move |it| it.landmarks[kind]);
-        self.log.next_stretch((0..3).flat_map(by_kind).collect());
+        let lead =
+            self.devices.iter().map(|it| (it.now.device.caches(), it.now.totals.events)).max();
+        self.log.next_stretch((0..3).flat_map(by_kind).collect(), lead.unwrap_or_default().1);
+        self.stage = Stage::default();
         self.write_facts();
         let old = std::mem::take(&mut self.stacks);
         for slot in 0..self.devices.len() {
@@ -259,19 +228,14 @@ impl Writer {
         let device = self.devices[slot].now.device;
         let mut state = std::mem::take(self.devices[slot].state());
         self.log.write(Record::Device(self.devices[slot].now));
-        self.selected = None;
+        self.stage.selected = None;
 
         let share = self.devices.len();
         let end = self.log.stretch_len() + self.log.stretch_budget() / share as u64;
         let max_nodes = self.stacks.node_count() + MAX_NODES / share;
         for (address, segment) in state.segments.iter() {
             if self.log.stretch_len() < end {
-                self.write_in(
-                    device,
-                    segment.lane,
-                    StackId::EMPTY,
-                    Record::Segment(address, segment),
-                );
+                self.write_in(device, segment.lane, Record::Segment(address, segment));
             }
         }
         let mut blocks: Vec<_> = state.blocks.iter_mut().collect();
@@ -288,7 +252,7 @@ impl Writer {
                 };
             }
             if fits {
-                self.write_in(device, block.lane, block.stack, Record::Block(address, *block));
+                self.write_in(device, block.lane, Record::Block(address, *block));
             }
         }
         *self.devices[slot].state() = state;

@@ -6,8 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use memgauge_trace::capture::{Header, MAX_RECORD_LEN, Position};
+use memgauge_trace::capture::{Header, MAX_RECORD_LEN, Position, stage};
 use memmap2::{MmapOptions, MmapRaw};
+
+const STAGE_END: usize = Header::STAGE_AT + stage::ENTRIES * stage::ENTRY_LEN;
 
 /// The file from its first byte to the end of its ring, or memory of the same shape.
 ///
@@ -27,14 +29,19 @@ pub struct Producer {
     position: Position,
     /// Bytes that are known to be free, which spares us the consumer's cache line.
     room: usize,
+    /// Null if the ring is not in a file.
+    stage: *mut [u64; 4],
 }
+
+// SAFETY: the pointer is into the map, which `ring` keeps, and only this value writes through it.
+unsafe impl Send for Producer {}
 
 /// The only reader of a ring.
 pub struct Consumer(Arc<Ring>);
 
 /// A ring in `file`, which must already have its space on disk, or else in memory.
 pub fn new(file: Option<&File>, start: usize, len: usize) -> io::Result<(Producer, Consumer)> {
-    assert!(len.is_power_of_two() && len > MAX_RECORD_LEN && start >= Header::COMMITTED_AT + 8);
+    assert!(len.is_power_of_two() && len > MAX_RECORD_LEN && start >= STAGE_END);
     let mut options = MmapOptions::new();
     options.len(start + len);
     let map = match file {
@@ -45,7 +52,11 @@ pub fn new(file: Option<&File>, start: usize, len: usize) -> io::Result<(Produce
     #[cfg(target_os = "linux")]
     let _ = map.advise(memmap2::Advice::PopulateWrite);
     let ring = Arc::new(Ring { map, start, len, drained: AtomicU32::new(0) });
-    Ok((Producer { ring: ring.clone(), position: Position::default(), room: 0 }, Consumer(ring)))
+    let stage = file.map_or(std::ptr::null_mut(), |_| {
+        ring.map.as_mut_ptr().wrapping_add(Header::STAGE_AT).cast()
+    });
+    let position = Position::default();
+    Ok((Producer { ring: ring.clone(), position, room: 0, stage }, Consumer(ring)))
 }
 
 impl Ring {
@@ -70,6 +81,21 @@ impl Producer {
         self.position
     }
 
+    pub fn is_in_file(&self) -> bool {
+        !self.stage.is_null()
+    }
+
+    /// Puts an event on the file's stage. The next [`Self::push`] makes all that are there stale.
+    #[inline(always)]
+    pub fn stage(&mut self, index: usize, entry: stage::Entry) {
+        if index < stage::ENTRIES && self.is_in_file() {
+            let entry = entry.checked(self.position).map(u64::to_le);
+            // SAFETY: `new` checked that the map covers the stage, which is aligned. Nothing in this
+            // process reads it.
+            unsafe { self.stage.add(index).write(entry) };
+        }
+    }
+
     /// How many bytes wait for the consumer.
     #[inline]
     pub fn backlog(&self) -> usize {
@@ -77,7 +103,6 @@ impl Producer {
     }
 
     /// Writes and commits a record, unless there is no room for it.
-    #[inline(always)]
     pub fn push(&mut self, record: &[u8]) -> bool {
         // A reader of the file allows for one record's worth of torn bytes behind the oldest.
         if self.room < record.len() {
@@ -95,21 +120,9 @@ impl Producer {
                 self.ring.locate(0).0.copy_from_nonoverlapping(wrapped.as_ptr(), wrapped.len());
             }
         }
-        // The consumer's core has the lines ahead, and waiting for one would cost more than all else.
-        prefetch(self.ring.locate(self.position.offset.wrapping_add(192)).0);
         self.position = self.position.after(record);
         self.ring.committed().store(self.position.to_word().to_le(), Release);
         true
-    }
-}
-
-/// Starts to fetch a line that will be written soon.
-#[inline]
-pub fn prefetch(_line: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a hint, which cannot fault.
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
     }
 }
 

@@ -1,8 +1,8 @@
 use super::decode::Decoder;
 use super::{DeviceRecord, Record, StepRecord};
 use crate::{
-    Block, Device, DeviceTrace, Event, Frame, FrameId, LaneId, Outcome, Segment, StackId, Start,
-    State, Steps, Stretch, StringId, Trace,
+    Block, Device, DeviceTrace, Event, Frame, FrameId, Interner, Lane, LaneId, Outcome, Segment,
+    StackId, Start, State, Steps, Stretch, StringId, Trace,
 };
 
 /// Builds a trace from streams of records, given oldest first.
@@ -25,6 +25,8 @@ struct Scope<'a> {
     /// Each device introduced, and whether its history simply carries on from the stretch before.
     introduced: Vec<(Device, bool)>,
     selected: Option<Selection>,
+    /// All that have been selected.
+    routes: Interner<(Device, Lane)>,
     stats: Vec<(Option<Device>, &'a str, u64)>,
 }
 
@@ -44,6 +46,7 @@ impl Scope<'_> {
             stacks: vec![StackId::EMPTY],
             introduced: Vec::new(),
             selected: None,
+            routes: Interner::default(),
             stats: Vec::new(),
         }
     }
@@ -55,18 +58,22 @@ impl Scope<'_> {
 }
 
 impl Assembler {
-    /// Adds a stretch or a digest. What a digest repeats of its stretch is ignored.
-    pub fn add(&mut self, bytes: &[u8]) {
+    /// Adds a stretch or a digest, and then the `staged` events, each with its route. What a digest
+    /// repeats of its stretch is ignored.
+    pub fn add(&mut self, bytes: &[u8], staged: impl IntoIterator<Item = (u8, Event)>) {
         let mut scope = Scope::new();
-        for record in Decoder::new(bytes) {
-            if self.record(&mut scope, record).is_none() {
-                self.inconsistent = true;
-                return;
-            }
-        }
+        let whole = Decoder::new(bytes).all(|record| self.record(&mut scope, record).is_some())
+            && staged.into_iter().all(|it| self.staged(&mut scope, it).is_some());
+        self.inconsistent |= !whole;
     }
 
-    #[inline]
+    fn staged(&mut self, scope: &mut Scope<'_>, (route, event): (u8, Event)) -> Option<()> {
+        let &(device, lane) = scope.routes.get_index(route.into())?;
+        self.record(scope, Record::Select(device, lane))?;
+        self.record(scope, Record::Event(event))
+    }
+
+    #[inline(always)]
     fn record<'a>(&mut self, scope: &mut Scope<'a>, record: Record<'a>) -> Option<()> {
         let trace = &mut self.trace;
         match record {
@@ -96,6 +103,7 @@ impl Assembler {
             Record::Select(device, lane) => {
                 let &(_, carries_on) = scope.introduced.iter().find(|it| it.0 == device)?;
                 let slot = trace.devices.iter().position(|it| it.device == device)?;
+                scope.routes.insert((device, lane));
                 let lane = trace.lanes.intern(lane);
                 scope.selected = Some(Selection { slot, lane, carries_on });
             }

@@ -1,7 +1,7 @@
 use std::io::Read;
 
 use super::varint::Cursor;
-use super::{Error, Position};
+use super::{Error, Position, stage};
 use crate::{Metadata, Rank};
 
 /// The first bytes of every capture.
@@ -11,6 +11,7 @@ pub const MAGIC: [u8; 8] = *b"\x89MGAUGE\n";
 pub const VERSION: u32 = 1;
 
 const FIXED_LEN: usize = 64;
+const STAGE_LEN: usize = stage::ENTRIES * stage::ENTRY_LEN;
 /// The header's checksum covers the bytes before it, which never change.
 const CHECKSUM_AT: usize = 28;
 const MAX_PART_LEN: u32 = 64 << 20;
@@ -72,6 +73,8 @@ pub struct Header {
     pub page_len: u32,
     /// The end of the last whole record in the ring.
     pub committed: Position,
+    /// The [`stage`] as it was read. A file has one if it has a ring.
+    pub stage: Vec<u8>,
     /// See [`Status`].
     pub status: Status,
     /// The recorded process.
@@ -82,7 +85,10 @@ impl Header {
     /// Where [`Self::committed`] lies in the file, as one aligned little-endian word.
     pub const COMMITTED_AT: usize = 32;
 
-    /// Its bytes in the file.
+    /// Where the stage lies in the file.
+    pub const STAGE_AT: usize = FIXED_LEN;
+
+    /// Its bytes in the file, with an empty stage.
     pub fn encode(&self) -> Vec<u8> {
         // Plain strings and integers always serialise.
         let metadata = serde_json::to_vec(&self.metadata).unwrap_or_default();
@@ -94,6 +100,7 @@ impl Header {
         out.extend(crc32fast::hash(&out).to_le_bytes());
         out.extend(self.committed.to_word().to_le_bytes());
         out.extend(self.status.encode());
+        out.resize(FIXED_LEN + stage_len(self.ring_len), 0);
         out.extend(metadata);
         out
     }
@@ -115,6 +122,7 @@ impl Header {
         {
             return Err(Error::Header);
         }
+        let stage = read_up_to(input, stage_len(ring_len) as u32)?;
         let json = read_up_to(input, metadata_len)?;
         if json.len() < metadata_len as usize {
             return Ok(None);
@@ -123,9 +131,13 @@ impl Header {
             return Err(Error::Header);
         }
         let metadata = serde_json::from_slice(&json).map_err(|_| Error::Header)?;
-        let header = Self { ring_len, page_len, committed, status, metadata };
-        Ok(Some((header, (FIXED_LEN + json.len()) as u64)))
+        let len = (FIXED_LEN + stage.len() + json.len()) as u64;
+        Ok(Some((Self { ring_len, page_len, committed, stage, status, metadata }, len)))
     }
+}
+
+fn stage_len(ring_len: u32) -> usize {
+    if ring_len > 0 { STAGE_LEN } else { 0 }
 }
 
 fn split_fixed(fixed: &[u8]) -> Option<([u32; 6], Position, Status)> {

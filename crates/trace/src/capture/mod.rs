@@ -11,12 +11,13 @@ mod header;
 mod read;
 mod record;
 mod ring;
+pub mod stage;
 mod varint;
 
 pub use chunk::{Chunk, StreamKind};
 pub use encode::Encoder;
 pub use header::{Header, MAGIC, Status, VERSION, has_magic};
-pub use read::{read, read_header};
+pub use read::{read, read_header, read_stretches};
 pub use record::{DeviceRecord, MAX_RECORD_LEN, MAX_STRETCH_LEN, Record, StepRecord};
 pub use ring::Position;
 

@@ -4,7 +4,7 @@ use std::io::Read;
 use super::assemble::Assembler;
 use super::decode::Decoder;
 use super::header::read_up_to;
-use super::{Chunk, Error, Header, MAX_STRETCH_LEN, Position, Record, StreamKind, ring};
+use super::{Chunk, Error, Header, MAX_STRETCH_LEN, Position, Record, StreamKind, ring, stage};
 use crate::{CaptureInfo, Ending, Metadata, Origin, Trace};
 
 /// Compressed streams in the order in which they were written, each by part.
@@ -27,27 +27,30 @@ pub fn read(mut input: impl Read, writer_alive: bool) -> Result<Trace, Error> {
     };
     let ring = read_up_to(&mut input, header.ring_len)?;
     let (streams, pages_len) = read_pages(&mut input, header.page_len)?;
-    let from_ring = |sealed| {
-        ring::recover(&ring, header.ring_len as usize, sealed, header.committed).unwrap_or_default()
+    // Adds the latest stretch, which begins at `begin` and goes on in the ring and on the stage.
+    let add_latest = |assembler: &mut Assembler, mut bytes: Vec<u8>, begin: Position| {
+        let (sealed, end) = (begin.after(&bytes), header.committed);
+        let rest = ring::recover(&ring, header.ring_len as usize, sealed, end).unwrap_or_default();
+        let stage = if sealed.after(&rest) == end { &header.stage[..] } else { &[] };
+        bytes.extend(rest);
+        assembler.add(&bytes, stage::events(stage, end));
     };
 
     let mut assembler = Assembler::default();
     let latest = streams.keys().rfind(|key| key.1 == StreamKind::Stretch).copied();
     if latest.is_none() {
-        assembler.add(&from_ring(Position::default()));
+        add_latest(&mut assembler, Vec::new(), Position::default());
     }
     for (key, parts) in streams {
-        let mut bytes = decompress(&parts);
-        if Some(key) == latest {
-            let begin = match Decoder::new(&bytes).next() {
-                Some(Record::Begin { position, .. }) => Some(position),
-                _ => (bytes.is_empty() && key.0 == 0).then(Position::default),
-            };
-            if let Some(begin) = begin {
-                bytes.extend(from_ring(begin.after(&bytes)));
-            }
+        let bytes = decompress(&parts);
+        let begin = match Decoder::new(&bytes).next() {
+            Some(Record::Begin { position, .. }) => Some(position),
+            _ => (bytes.is_empty() && key.0 == 0).then(Position::default),
+        };
+        match begin.filter(|_| Some(key) == latest) {
+            Some(begin) => add_latest(&mut assembler, bytes, begin),
+            None => assembler.add(&bytes, []),
         }
-        assembler.add(&bytes);
     }
 
     let status = header.status;
@@ -62,8 +65,16 @@ pub fn read(mut input: impl Read, writer_alive: bool) -> Result<Trace, Error> {
         None => Ending::Abrupt,
     };
     let damaged = assembler.inconsistent || (ending == Ending::Cut && !cut);
-    let info = CaptureInfo { metadata: header.metadata, ending, capped: status.capped, damaged };
+    let info =
+        CaptureInfo { metadata: header.metadata.clone(), ending, capped: status.capped, damaged };
     Ok(Trace { origin: Origin::Capture(info.into()), rank: status.rank, ..assembler.trace })
+}
+
+/// Reads stretches of raw records that never went into a file, oldest first.
+pub fn read_stretches<'a>(stretches: impl IntoIterator<Item = &'a [u8]>) -> Trace {
+    let mut assembler = Assembler::default();
+    stretches.into_iter().for_each(|bytes| assembler.add(bytes, []));
+    assembler.trace
 }
 
 fn read_pages(input: &mut impl Read, page_len: u32) -> std::io::Result<(Streams, u64)> {

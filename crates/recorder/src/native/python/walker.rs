@@ -5,6 +5,7 @@ use std::hash::BuildHasher;
 use foldhash::HashMap;
 use memgauge_trace::{FrameId, FrameKind, FrameView, StackId, Stacks};
 
+use super::super::autograd::part_name;
 use super::super::memory::Direct;
 use super::Interpreter;
 use super::code::Code;
@@ -34,8 +35,8 @@ impl Caller {
 /// The part of a backward pass that the calling thread is running.
 #[derive(Clone, Copy)]
 pub struct Backward<'a> {
-    /// A number for the node's class, and its name.
-    pub node: (usize, &'a str),
+    /// A number for the node's class.
+    pub node: usize,
     pub caller: Option<&'a Caller>,
 }
 
@@ -72,6 +73,7 @@ pub struct Walker {
     stacks: HashMap<u64, StackId>,
     /// By address; `None` for what Python would not show.
     codes: HashMap<usize, Option<KnownCode>>,
+    node_names: HashMap<usize, String>,
 }
 
 struct KnownCode {
@@ -95,7 +97,7 @@ impl Walker {
         }
         let (memory, thread) = interpreter.own_frames();
         let mut hash =
-            backward.map_or(0, |it| mix(0, it.node.0 as u64, it.caller.map_or(0, |it| it.hash)));
+            backward.map_or(0, |it| mix(0, it.node as u64, it.caller.map_or(0, |it| it.hash)));
         walk::frames(&interpreter.layout, &memory, thread, |RawFrame { code, instruction }| {
             hash = mix(hash, code as u64, instruction as u64);
         });
@@ -129,7 +131,8 @@ impl Walker {
         });
 
         // The node goes between the code that it runs and the code that started the pass.
-        if let Some(Backward { node: (_, name), caller }) = backward {
+        if let Some(Backward { node, caller }) = backward {
+            let name = self.node_names.entry(node).or_insert_with(|| part_name(node));
             let outer = caller.map_or(&[][..], |it| &it.frames);
             if caller.is_some_and(|it| it.thread == thread) {
                 frames.truncate(frames.len().saturating_sub(outer.len()));

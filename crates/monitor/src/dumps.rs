@@ -1,0 +1,119 @@
+//! Snapshots of a running job. None of this needs Python, so it works while the job is stuck.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use memgauge_recorder::{self as recorder, RecordingId, Trap};
+use memgauge_trace::{Trace, capture};
+
+use crate::lock;
+
+/// How often the trap is looked at.
+const POLL: Duration = Duration::from_millis(100);
+
+/// Writes what a recording into memory has kept. The file appears whole or not at all.
+pub fn save_history(history: RecordingId, path: &Path) -> io::Result<()> {
+    let history = recorder::history(history).ok_or_else(not_recording)?;
+    save(&history.into_trace(), path)
+}
+
+fn not_recording() -> io::Error {
+    io::Error::other("nothing is being recorded")
+}
+
+fn save(trace: &Trace, path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    memgauge_snapshot::save(trace, path)
+}
+
+/// `<stem><tail>` in `folder`, with `-2`, `-3` and so on between them if that is taken.
+pub fn unused_name(folder: &Path, stem: &str, tail: &str) -> PathBuf {
+    let mut path = folder.join(format!("{stem}{tail}"));
+    for attempt in 2.. {
+        if path.symlink_metadata().is_err() {
+            break;
+        }
+        path = folder.join(format!("{stem}-{attempt}{tail}"));
+    }
+    path
+}
+
+/// What a session's snapshots are of.
+#[derive(Debug, Clone, Copy)]
+pub struct Target {
+    /// The process's rank.
+    pub rank: u32,
+    /// The session's capture, which serves while no window is open.
+    pub capture: RecordingId,
+    /// The open window's recording.
+    pub history: Option<RecordingId>,
+}
+
+struct Shared {
+    folder: PathBuf,
+    /// `None` on a rank that writes no snapshots. Never held across a dump.
+    target: Mutex<Option<Target>>,
+}
+
+/// Names and writes a session's snapshots.
+pub struct Dumper {
+    shared: Arc<Shared>,
+    trap: Option<Trap>,
+}
+
+impl Dumper {
+    /// One that writes into `folder`, once it has been aimed.
+    pub fn new(folder: PathBuf) -> Self {
+        Self { shared: Shared { folder, target: Mutex::default() }.into(), trap: None }
+    }
+
+    /// Sets what the next snapshots are of. With `None`, there are none.
+    pub fn aim(&self, target: Option<Target>) {
+        *lock(&self.shared.target) = target;
+    }
+
+    /// Writes one, with `why` in its name.
+    pub fn dump(&self, why: &str) -> io::Result<Option<PathBuf>> {
+        self.shared.dump(why)
+    }
+
+    /// Also writes one each time that `signal` comes, until this is dropped.
+    pub fn listen(&mut self, signal: i32) -> io::Result<()> {
+        let count = self.trap.insert(Trap::set(signal)?).counter();
+        let (shared, mut seen) = (Arc::downgrade(&self.shared), count());
+        let watch = move || {
+            while let Some(shared) = shared.upgrade() {
+                if std::mem::replace(&mut seen, count()) != seen
+                    && let Err(error) = shared.dump("signal")
+                {
+                    let folder = shared.folder.display();
+                    recorder::warn_once(&format!(
+                        "cannot write a snapshot into {folder}: {error}; the job goes on"
+                    ));
+                }
+                drop(shared);
+                std::thread::sleep(POLL);
+            }
+        };
+        recorder::spawn_thread(watch).map(drop)
+    }
+}
+
+impl Shared {
+    fn dump(&self, why: &str) -> io::Result<Option<PathBuf>> {
+        let Some(Target { rank, capture, history }) = *lock(&self.target) else { return Ok(None) };
+        let stem = format!("rank{rank}-step{}-{why}", recorder::steps(capture));
+        let trace = match history.and_then(recorder::history) {
+            Some(history) => history.into_trace(),
+            None => {
+                let file = File::open(recorder::path(capture).ok_or_else(not_recording)?)?;
+                capture::read(BufReader::new(file), true).map_err(io::Error::other)?
+            }
+        };
+        let path = unused_name(&self.folder, &stem, ".pickle");
+        save(&trace, &path).map(|()| Some(path))
+    }
+}

@@ -1,0 +1,7 @@
+//! Stands in for `host` on systems with no `/proc`.
+
+use memgauge_policy::metrics::Host;
+
+pub fn read_limit(_: &mut Host) {}
+
+pub fn read_sizes(_: &mut Host) {}

@@ -1,0 +1,88 @@
+//! Metrics over ranks, from one gather of whole numbers.
+//!
+//! Each rank sends the same count of slots, whichever metrics it has, so ranks that disagree on
+//! them cannot hang. A slot is a hash of a name and a value, or two zeros.
+
+use std::collections::HashMap;
+
+use crate::metrics::Reading;
+
+/// How many slots a rank sends. `memory_stats()` has fewer keys than this.
+pub const SLOTS: usize = 192;
+
+/// One metric over the ranks that have it, as it is shown.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Aggregate<'a> {
+    /// The reading's name.
+    pub name: &'a str,
+    /// The mean, of an exact sum.
+    pub mean: f64,
+    /// The least.
+    pub min: f64,
+    /// The most.
+    pub max: f64,
+    /// The lowest rank that has the most.
+    pub max_rank: usize,
+}
+
+/// FNV-1a, as every process must agree on it. Never zero.
+fn label(name: &str) -> i64 {
+    let mix = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    (name.bytes().fold(0xcbf2_9ce4_8422_2325, mix) | 1) as i64
+}
+
+/// What this rank sends.
+pub fn pack(readings: &[Reading], slots: usize) -> Vec<i64> {
+    let known = readings.iter().filter_map(|it| Some([label(&it.name), it.value?]));
+    known.chain(std::iter::repeat([0; 2])).take(slots).flatten().collect()
+}
+
+/// The aggregate of each of `readings` that some rank has, from what all sent, in rank order.
+pub fn combine<'a>(readings: &'a [Reading], gathered: &[i64], slots: usize) -> Vec<Aggregate<'a>> {
+    let mut sent = HashMap::<i64, Vec<(usize, i64)>>::new();
+    for (slot, &[label, value]) in gathered.as_chunks().0.iter().enumerate() {
+        if label != 0 {
+            sent.entry(label).or_default().push((slot / slots.max(1), value));
+        }
+    }
+    let aggregate = |Reading { name, unit, .. }: &'a Reading| {
+        let values = sent.get(&label(name))?;
+        let sum: i128 = values.iter().map(|it| i128::from(it.1)).sum();
+        let &(max_rank, max) = values.iter().rev().max_by_key(|it| it.1)?;
+        Some(Aggregate {
+            name,
+            mean: unit.show(sum as f64 / values.len() as f64),
+            min: unit.show(values.iter().map(|it| it.1).min()? as f64),
+            max: unit.show(max as f64),
+            max_rank,
+        })
+    };
+    readings.iter().filter_map(aggregate).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::metrics::Unit;
+
+    fn count(name: &'static str, value: Option<i64>) -> Reading {
+        Reading { name: name.into(), unit: Unit::Count, value }
+    }
+
+    #[test]
+    fn ranks_may_differ_in_their_metrics_and_in_their_order() {
+        // One apart, which neither a float32 nor a float64 could tell.
+        let large = 1 << 60;
+        let ranks = [
+            vec![count("a", Some(large)), count("b", None), count("c", None)],
+            vec![count("z", Some(9)), count("b", Some(-1)), count("a", Some(large + 1))],
+            vec![],
+            vec![count("a", Some(large + 1)), count("b", Some(4))],
+        ];
+        let gathered: Vec<_> = ranks.iter().flat_map(|it| pack(it, 4)).collect();
+        assert_eq!(gathered.len(), 4 * 4 * 2);
+        let [a, b] = &combine(&ranks[0], &gathered, 4)[..] else { panic!("not two") };
+        assert_eq!((a.name, a.max_rank), ("a", 1));
+        assert_eq!(b, &Aggregate { name: "b", mean: 1.5, min: -1.0, max: 4.0, max_rank: 3 });
+    }
+}

@@ -1,0 +1,125 @@
+//! When a window of steps is recorded and dumped.
+
+/// Until the job first marks a step, optimizer updates stand in for steps, and there may be several
+/// to one. So a window that begins with the job is held for this many beyond its end.
+const GRACE: u64 = 64;
+
+/// A job may catch one failed request after another, for ever.
+const MAX_OOM_DUMPS: u32 = 3;
+
+/// Steps `first` to `last`, counted from 1.
+#[derive(Debug, Clone)]
+pub struct Window {
+    first: u64,
+    last: u64,
+    finished: u64,
+    manual: bool,
+}
+
+/// What to do at the end of a step, in this order.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Orders {
+    /// The window was dumped at what turned out not to be its end, so that dump must go.
+    pub retract: bool,
+    /// What has been recorded lies before the window.
+    pub forget: bool,
+    /// The window has ended.
+    pub dump: bool,
+}
+
+impl Window {
+    /// With no `last`, it never ends.
+    pub fn new(first: u64, last: Option<u64>) -> Self {
+        Self { first, last: last.unwrap_or(u64::MAX), finished: 0, manual: false }
+    }
+
+    /// Whether the step under way is one of the window's.
+    pub fn is_open(&self) -> bool {
+        (self.first..=self.last).contains(&(self.finished + 1))
+    }
+
+    /// Whether events must be kept.
+    pub fn is_recording(&self) -> bool {
+        self.is_open()
+            || self.first == 1 && !self.manual && self.finished < self.last.saturating_add(GRACE)
+    }
+
+    /// Step `number` has ended. The first `manual` one is number 1, whatever came before.
+    pub fn step(&mut self, number: u64, manual: bool) -> Orders {
+        let retract = manual && !self.manual && self.finished >= self.last;
+        (self.finished, self.manual) = (number, manual);
+        Orders { retract, forget: number + 1 == self.first, dump: number == self.last }
+    }
+}
+
+/// Decides which failed requests get a dump of their own.
+#[derive(Debug, Clone, Default)]
+pub struct OomDumps {
+    heard: u64,
+    dumped: u64,
+    dumps: u32,
+}
+
+impl OomDumps {
+    /// Whether to dump, now that `ooms` requests have failed in all.
+    pub fn is_due(&mut self, ooms: u64) -> bool {
+        let due = std::mem::replace(&mut self.heard, ooms) < ooms && self.dumps < MAX_OOM_DUMPS;
+        if due {
+            (self.dumped, self.dumps) = (ooms, self.dumps + 1);
+        }
+        due
+    }
+
+    /// Whether the last of `ooms` failures has had its dump.
+    pub fn covers(&self, ooms: u64) -> bool {
+        ooms > 0 && self.dumped == ooms
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    /// The dumps that are left of a job with `updates` in each step, each as the steps in it.
+    fn dumps(first: u64, last: u64, updates: u64, marks: bool) -> Vec<Vec<u64>> {
+        let mut window = Window::new(first, Some(last));
+        let (mut kept, mut dumps) = (Vec::new(), Vec::new());
+        for step in 1..=12 {
+            let inferred = if marks { 1..=updates * u64::from(step == 1) } else { step..=step };
+            let ends = inferred.map(|it| (it, false)).chain(marks.then_some((step, true)));
+            for (number, manual) in ends {
+                kept.push(step);
+                kept.retain(|_| window.is_recording());
+                kept.dedup();
+                let orders = window.step(number, manual);
+                dumps.retain(|_| !orders.retract);
+                kept.retain(|_| !orders.forget);
+                dumps.extend(orders.dump.then(|| kept.clone()));
+            }
+        }
+        dumps
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn one_dump_holds_exactly_the_windows_steps(
+            first in 1..5u64, more in 0..5u64, updates in 0..9u64, marks: bool
+        ) {
+            let steps: Vec<_> = (first..=first + more).collect();
+            prop_assert_eq!(dumps(first, first + more, updates, marks), [steps]);
+        }
+    }
+
+    #[test]
+    fn only_the_first_few_failures_are_dumped() {
+        let mut dumps = OomDumps::default();
+        let due = [0, 1, 1, 5, 6, 7].map(|ooms| (dumps.is_due(ooms), dumps.covers(ooms)));
+        assert_eq!(due.map(|it| it.0), [false, true, false, true, true, false]);
+        assert_eq!(due.map(|it| it.1), [false, true, true, true, true, false]);
+    }
+}

@@ -1,0 +1,129 @@
+//! The figures of a step, and their aggregates over ranks.
+
+use memgauge_monitor::{self as monitor, DeviceFacts};
+use memgauge_policy::aggregate;
+use memgauge_policy::metrics::{self, ALLOCATOR, Figures, Reading};
+use memgauge_trace::Device;
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyDict};
+
+use crate::accelerators::kind;
+use crate::recording::Recording;
+
+/// A key of `memory_stats()`, from `memory_stats_as_nested_dict()`.
+fn statistic(nested: &Bound<'_, PyAny>, key: &str) -> Option<i64> {
+    key.split('.').try_fold(nested.clone(), |it, part| it.get_item(part).ok())?.extract().ok()
+}
+
+#[pyclass]
+pub struct Monitor(monitor::Monitor);
+
+#[pymethods]
+impl Monitor {
+    #[new]
+    fn new(py: Python<'_>) -> Self {
+        Self(py.detach(monitor::Monitor::start))
+    }
+
+    fn watch(&self, index: u8, uuid: &str) -> bool {
+        self.0.watch(index, uuid)
+    }
+
+    fn describe(
+        &mut self,
+        device: (String, u8),
+        capacity: u64,
+        fraction: f64,
+        pinned: Option<u64>,
+        claimable: Option<u64>,
+    ) -> PyResult<()> {
+        let device = Device { kind: kind(&device.0)?, index: device.1 };
+        self.0.describe(DeviceFacts { device, capacity, fraction, pinned, claimable });
+        Ok(())
+    }
+
+    fn step(
+        &self,
+        recording: &Recording,
+        manual: bool,
+        device: (String, u8),
+        statistics: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<(Option<u64>, Readings)> {
+        let device = Device { kind: kind(&device.0)?, index: device.1 };
+        let allocator = ALLOCATOR.map(|(key, _)| statistic(statistics?, key));
+        let step = self.0.step(recording.0, manual, device, allocator);
+        Ok((step.number, Readings::of_a_step(step.readings)))
+    }
+}
+
+/// One rank's metrics, still exact.
+#[pyclass(frozen)]
+pub struct Readings {
+    readings: Vec<Reading>,
+    slots: usize,
+}
+
+impl Readings {
+    fn of_a_step(readings: Vec<Reading>) -> Self {
+        Self { slots: readings.len(), readings }
+    }
+
+    /// `keys` pairs keys of `memory_stats()` with names. With none, they are NeMo's.
+    fn of_keys(keys: Vec<(String, String)>, value: impl Fn(&str) -> Option<i64>) -> Self {
+        let usual = ALLOCATOR.map(|(key, name)| (key.to_owned(), name.to_owned()));
+        let keys = if keys.is_empty() { usual.to_vec() } else { keys };
+        let reading =
+            |(key, name): (String, String)| Reading::of_statistic(&key, name.into(), value(&key));
+        Self { readings: keys.into_iter().map(reading).collect(), slots: aggregate::SLOTS }
+    }
+}
+
+#[pymethods]
+impl Readings {
+    /// Those of a step of which nothing is known.
+    #[new]
+    fn new() -> Self {
+        Self::of_a_step(Figures::default().readings(false))
+    }
+
+    #[staticmethod]
+    fn of_allocator(keys: Vec<(String, String)>, statistics: &Bound<'_, PyAny>) -> Self {
+        Self::of_keys(keys, |key| statistic(statistics, key))
+    }
+
+    #[staticmethod]
+    fn of_cpu(keys: Vec<(String, String)>, current: u64, peak: u64) -> Self {
+        Self::of_keys(keys, |key| metrics::uncached_statistic(key, current, peak))
+    }
+
+    fn metrics<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        self.readings.iter().filter_map(Reading::metric).into_py_dict(py)
+    }
+
+    /// Native 64-bit integers, as many on every rank.
+    fn pack(&self) -> Vec<u8> {
+        aggregate::pack(&self.readings, self.slots).into_iter().flat_map(i64::to_ne_bytes).collect()
+    }
+
+    fn combine<'py>(
+        &self,
+        py: Python<'py>,
+        gathered: &[u8],
+        with_ranks: bool,
+    ) -> PyResult<Bound<'py, PyDict>> {
+        let gathered: Vec<_> =
+            gathered.as_chunks().0.iter().map(|it| i64::from_ne_bytes(*it)).collect();
+        let metrics =
+            aggregate::combine(&self.readings, &gathered, self.slots).into_iter().flat_map(|it| {
+                let figures = [
+                    ("avg", it.mean),
+                    ("min", it.min),
+                    ("max", it.max),
+                    ("max_rank", it.max_rank as f64),
+                ];
+                let wanted = figures.into_iter().take(3 + usize::from(with_ranks));
+                wanted.map(move |(suffix, value)| (format!("memory/{}_{suffix}", it.name), value))
+            });
+        metrics.into_py_dict(py)
+    }
+}

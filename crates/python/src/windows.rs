@@ -1,0 +1,83 @@
+//! Windows of steps, and their snapshots.
+
+use std::path::PathBuf;
+
+use memgauge_monitor::{self as monitor, Target};
+use memgauge_policy::window;
+use pyo3::prelude::*;
+
+use crate::recording::Recording;
+
+#[pyclass]
+pub struct Window(window::Window);
+
+#[pymethods]
+impl Window {
+    #[new]
+    fn new(first: u64, last: Option<u64>) -> Self {
+        Self(window::Window::new(first, last))
+    }
+
+    fn is_open(&self) -> bool {
+        self.0.is_open()
+    }
+
+    fn is_recording(&self) -> bool {
+        self.0.is_recording()
+    }
+
+    /// Whether to retract, to forget and to dump.
+    fn step(&mut self, number: u64, manual: bool) -> (bool, bool, bool) {
+        let orders = self.0.step(number, manual);
+        (orders.retract, orders.forget, orders.dump)
+    }
+}
+
+#[pyclass]
+pub struct OomDumps(window::OomDumps);
+
+#[pymethods]
+impl OomDumps {
+    #[new]
+    fn new() -> Self {
+        Self(window::OomDumps::default())
+    }
+
+    fn is_due(&mut self, ooms: u64) -> bool {
+        self.0.is_due(ooms)
+    }
+
+    fn covers(&self, ooms: u64) -> bool {
+        self.0.covers(ooms)
+    }
+}
+
+#[pyclass]
+pub struct Dumper(monitor::Dumper);
+
+#[pymethods]
+impl Dumper {
+    #[new]
+    fn new(folder: PathBuf) -> Self {
+        Self(monitor::Dumper::new(folder))
+    }
+
+    fn listen(&mut self, signal: i32) -> PyResult<()> {
+        Ok(self.0.listen(signal)?)
+    }
+
+    /// With no rank, there are no snapshots.
+    fn aim(&self, rank: Option<u32>, capture: &Recording, history: Option<&Recording>) {
+        let history = history.map(|it| it.0);
+        self.0.aim(rank.map(|rank| Target { rank, capture: capture.0, history }));
+    }
+
+    fn dump(&self, py: Python<'_>, why: &str) -> PyResult<Option<PathBuf>> {
+        Ok(py.detach(|| self.0.dump(why))?)
+    }
+}
+
+#[pyfunction]
+pub fn unused_name(folder: PathBuf, stem: &str, tail: &str) -> PathBuf {
+    monitor::unused_name(&folder, stem, tail)
+}

@@ -1,0 +1,180 @@
+//! The recording threads' end of a capture file.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use memgauge_trace::Rank;
+use memgauge_trace::capture::{Position, stage};
+
+use super::drain::{self, Boundary, Drain, Opened};
+use super::file::{Geometry, Settings};
+use crate::warn_once;
+
+/// How long the disk may hold up the job before events are skipped instead.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// How long it may hold up an explicit start, or the end.
+const LONG_PATIENCE: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Flow {
+    /// There has been nothing to write, and there is no file.
+    Idle,
+    Writing,
+    /// Records are dropped until the disk has caught up. A new stretch then takes up the history.
+    Stalled,
+    /// Records are dropped for good.
+    Stopped,
+}
+
+pub struct Disk {
+    /// The drain thread makes the file, as a hook must not wait on a disk without a limit.
+    file: Option<Opened>,
+    drain: Drain,
+    flow: Flow,
+    /// The drain thread is woken each time the offset passes a multiple of two to this power.
+    wake_shift: u32,
+    /// The records of this stretch that outlive it.
+    pub digest: Vec<u8>,
+}
+
+impl Disk {
+    /// Must not be called from a hook: starting a thread takes the loader's lock.
+    pub fn new(settings: Settings) -> io::Result<Self> {
+        let wake_shift = Geometry::of(settings.metadata.size_cap).ring_len.ilog2() - 3;
+        let drain = drain::spawn(settings)?;
+        Ok(Self { file: None, drain, flow: Flow::Idle, wake_shift, digest: Vec::new() })
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.flow == Flow::Idle
+    }
+
+    /// Has the file made. `in_hook` shortens the wait for that.
+    #[cold]
+    pub fn open(&mut self, in_hook: bool) {
+        self.drain.ask_for_file();
+        let Self { drain, file, .. } = self;
+        wait(drain, if in_hook { PATIENCE } else { LONG_PATIENCE }, || {
+            *file = drain.take_file();
+            file.is_some()
+        });
+        self.flow = match (&self.file, self.drain.has_ended()) {
+            (Some(_), _) => Flow::Writing,
+            (None, true) => Flow::Stopped,
+            (None, false) => Flow::Stalled,
+        };
+    }
+
+    pub fn path(&self) -> Option<&Path> {
+        self.file.as_ref().map(|file| &*file.path)
+    }
+
+    /// Whether what is staged would outlive the process.
+    pub fn has_stage(&self) -> bool {
+        self.flow == Flow::Writing && self.file.as_ref().is_some_and(|it| it.producer.is_in_file())
+    }
+
+    #[inline(always)]
+    pub fn stage(&mut self, index: usize, entry: stage::Entry) {
+        if let Some(file) = &mut self.file {
+            file.producer.stage(index, entry);
+        }
+    }
+
+    /// Commits whole records, all or none.
+    pub fn write(&mut self, bytes: &[u8]) {
+        let (Flow::Writing, Some(Opened { producer, .. })) = (self.flow, &mut self.file) else {
+            return;
+        };
+        let before = producer.position().offset;
+        if !producer.push(bytes) {
+            self.flow = wait_for_room(&self.drain, || producer.push(bytes));
+        } else if (before ^ producer.position().offset) >> self.wake_shift != 0 {
+            self.drain.wake();
+        }
+    }
+
+    pub fn stall_is_over(&mut self) -> bool {
+        self.flow == Flow::Stalled && has_caught_up(&self.drain, &mut self.file)
+    }
+
+    /// Whether there was a stall, and it ended in time.
+    pub fn wait_out_stall(&mut self) -> bool {
+        self.flow == Flow::Stalled
+            && wait(&self.drain, LONG_PATIENCE, || has_caught_up(&self.drain, &mut self.file))
+    }
+
+    /// Ends the stretch. `landmarks` are the stretches to hold on to, the dearest first.
+    pub fn next_stretch(&mut self, next: u32, landmarks: Vec<u32>) {
+        if self.stall_is_over() {
+            self.flow = Flow::Writing;
+        }
+        if self.flow == Flow::Writing {
+            let (offset, digest) = (self.position().offset, std::mem::take(&mut self.digest));
+            self.drain.mark(Boundary { offset, next, digest, landmarks });
+        }
+    }
+
+    pub fn position(&self) -> Position {
+        self.file.as_ref().map(|file| file.producer.position()).unwrap_or_default()
+    }
+
+    pub fn set_rank(&self, rank: Rank) {
+        self.drain.set_rank(rank);
+    }
+
+    pub fn close(self) -> Option<PathBuf> {
+        self.drain.finish();
+        // A stall has had its long wait already.
+        wait(
+            &self.drain,
+            if self.flow == Flow::Stalled { PATIENCE } else { LONG_PATIENCE },
+            || false,
+        );
+        if !self.drain.has_ended() {
+            warn_once("the disk is not answering, so the capture is left unfinished");
+        }
+        self.file.map(|file| file.path)
+    }
+
+    pub fn abandon(mut self) {
+        drop(self.file.as_mut().and_then(|file| file.lock.take()));
+        std::mem::forget(self);
+    }
+}
+
+#[cold]
+fn has_caught_up(drain: &Drain, file: &mut Option<Opened>) -> bool {
+    if file.is_none() {
+        *file = drain.take_file();
+    }
+    file.as_ref().is_some_and(|file| file.producer.backlog() == 0)
+}
+
+#[cold]
+fn wait_for_room(drain: &Drain, push: impl FnMut() -> bool) -> Flow {
+    if wait(drain, PATIENCE, push) {
+        Flow::Writing
+    } else if drain.has_ended() {
+        Flow::Stopped
+    } else {
+        warn_once(
+            "the disk is not keeping up, so some events are skipped; steps are still counted",
+        );
+        Flow::Stalled
+    }
+}
+
+/// Whether `done` came true before the time ran out or the drain thread ended.
+fn wait(drain: &Drain, patience: Duration, mut done: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    drain.wake();
+    while !done() {
+        if drain.has_ended() || start.elapsed() > patience {
+            return false;
+        }
+        std::thread::sleep(Duration::from_micros(200));
+    }
+    true
+}

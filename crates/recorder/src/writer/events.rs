@@ -1,0 +1,117 @@
+//! An event's way into the log: by the stage if nothing else must be written first.
+
+use memgauge_trace::capture::Record;
+use memgauge_trace::capture::stage::{self, Entry};
+use memgauge_trace::{Action, Device, Event, Interner, LaneId, StackId, State};
+
+use super::Writer;
+
+type Route = (Device, LaneId);
+
+#[derive(Default)]
+pub struct Stage {
+    /// The routes last taken on the CPU and on an accelerator, with their places in `routes`.
+    recent: [Option<(Route, u8)>; 2],
+    /// How many events may wait: none, unless that is as safe as writing them.
+    room: usize,
+    /// How many stack nodes the log has been told of.
+    defined_nodes: usize,
+    entries: Vec<Entry>,
+    /// All that the stretch has selected, in the order in which a reader meets them.
+    routes: Interner<Route>,
+    pub selected: Option<Route>,
+}
+
+impl Writer {
+    /// Whether the device has been seen.
+    #[inline(always)]
+    pub fn knows(&self, device: Device) -> bool {
+        let recent = self.stage.recent[usize::from(device.caches())];
+        recent.is_some_and(|(route, _)| route.0 == device) || self.slot(device).is_some()
+    }
+
+    /// Records an event. This code is cold by each next call, so it must stay short.
+    #[inline(always)]
+    pub fn event(&mut self, device: Device, event: Event) {
+        let stage = &mut self.stage;
+        match stage.recent[usize::from(device.caches())] {
+            Some((route, place))
+                if route == (device, event.lane)
+                    && stage.entries.len() < stage.room.min(stage.entries.capacity())
+                    && stage.defined_nodes == self.stacks.node_count() =>
+            {
+                let (index, entry) = (stage.entries.len(), Entry::new(place, event));
+                stage.entries.push(entry);
+                self.log.stage(index, entry);
+            }
+            // Field by field, or the event would be laid out in memory on the usual way too.
+            _ => {
+                let Event { action, address, size, stack, lane, time_us } = event;
+                self.unusual_event((device, lane), (action, stack), address, size, time_us);
+            }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn unusual_event(
+        &mut self,
+        route: Route,
+        (action, stack): (Action, StackId),
+        address: u64,
+        size: u64,
+        time_us: u64,
+    ) {
+        let ((device, lane), stage) = (route, &mut self.stage);
+        let event = Event { action, address, size, stack, lane, time_us };
+        let recent = &mut stage.recent[usize::from(device.caches())];
+        if recent.is_none_or(|it| it.0 != route)
+            && let Some(Ok(place)) = stage.routes.get_index_of(&route).map(u8::try_from)
+        {
+            *recent = Some((route, place));
+            return self.event(device, event);
+        }
+        self.flush();
+        let slot = self.slot(device).unwrap_or_else(|| {
+            self.add_device(device, false, State::default());
+            self.devices.len() - 1
+        });
+        self.write_in(device, event.lane, Record::Event(event));
+        self.devices[slot].note([event].into_iter(), self.log.stretch());
+        self.rotate_past(self.log.stretch_budget());
+        self.stage.room = if self.log.may_stage() { stage::ENTRIES } else { 0 };
+        self.stage.entries.reserve(self.stage.room);
+    }
+
+    /// Moves the staged events into the log, in one piece, and into the counts. It must come before
+    /// any other record and any look at the counts. It never ends the stretch.
+    pub(super) fn flush(&mut self) {
+        let Self { stage, log, lanes, devices, .. } = self;
+        for run in stage.entries.chunk_by(|a, b| a.route() == b.route()) {
+            let route @ (device, lane) = stage.routes[usize::from(run[0].route())];
+            if stage.selected.replace(route) != Some(route) {
+                log.add(Record::Select(device, lanes.get(lane)));
+            }
+            let events = run.iter().filter_map(|entry| entry.event(lane));
+            events.clone().for_each(|event| log.add(Record::Event(event)));
+            if let Some(tracked) = devices.iter_mut().find(|it| it.now.device == device) {
+                tracked.note(events, log.stretch());
+            }
+        }
+        if !stage.entries.is_empty() {
+            stage.entries.clear();
+            log.commit();
+        }
+    }
+
+    /// Writes a record that needs its stack defined and its lane selected.
+    pub(super) fn write_in(&mut self, device: Device, lane: LaneId, record: Record<'_>) {
+        self.log.define(&self.stacks);
+        self.stage.defined_nodes = self.stacks.node_count();
+        if self.stage.selected.replace((device, lane)) != Some((device, lane)) {
+            self.stage.routes.insert((device, lane));
+            self.log.write(Record::Select(device, self.lanes.get(lane)));
+        }
+        self.log.write(record);
+    }
+}

@@ -1,0 +1,94 @@
+//! The stage: the latest events, not yet encoded into the ring.
+//!
+//! Between two allocations PyTorch pushes our code out of the processor's caches. So an allocation
+//! only stores four words here, and encoding is done for many events at once.
+
+use super::Position;
+use crate::{Action, Event, LaneId, StackId};
+
+/// How many entries the stage has. Encoded, they fit [`MAX_RECORD_LEN`](super::MAX_RECORD_LEN).
+pub const ENTRIES: usize = 96;
+
+/// The bytes of one.
+pub const ENTRY_LEN: usize = 32;
+
+/// A stretch defines far fewer stacks than this.
+const STACK_MASK: u64 = (1 << 24) - 1;
+
+/// Where the check lies in the last word.
+const CHECK_SHIFT: u32 = 36;
+
+/// An event in four words, with its route for its device and lane.
+///
+/// A route counts the stretch's distinct `Select` records, up to the one that it stands for.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Entry([u64; 4]);
+
+impl Entry {
+    /// The entry of `event`.
+    #[inline(always)]
+    pub fn new(route: u8, event: Event) -> Self {
+        let Event { action, address, size, stack, time_us, .. } = event;
+        let rest = u64::from(stack.0) | u64::from(action as u8) << 24 | u64::from(route) << 28;
+        Self([address, size, time_us, rest])
+    }
+
+    /// Its words in the file, where it follows the ring's `position`.
+    #[inline(always)]
+    pub fn checked(self, position: Position) -> [u64; 4] {
+        let Self([address, size, time_us, rest]) = self;
+        // A stale entry follows another position, and a torn one has words of two events.
+        let all = !position.to_word() ^ address ^ size.rotate_left(24) ^ time_us ^ rest << 28;
+        let check = all.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> CHECK_SHIFT;
+        [address, size, time_us, rest | check << CHECK_SHIFT]
+    }
+
+    /// Its route.
+    #[inline(always)]
+    pub fn route(self) -> u8 {
+        (self.0[3] >> 28) as u8
+    }
+
+    /// Its event, in `lane`.
+    #[inline(always)]
+    pub fn event(self, lane: LaneId) -> Option<Event> {
+        let Self([address, size, time_us, rest]) = self;
+        let action = Action::from_code((rest >> 24) as u8 & 0xf)?;
+        let stack = StackId((rest & STACK_MASK) as u32);
+        Some(Event { action, address, size, stack, lane, time_us })
+    }
+}
+
+/// The unbroken run of events that follow `position`, each with its route.
+pub(super) fn events(stage: &[u8], position: Position) -> impl Iterator<Item = (u8, Event)> {
+    stage.as_chunks::<ENTRY_LEN>().0.iter().map_while(move |bytes| {
+        let words = std::array::from_fn(|at| u64::from_le_bytes(bytes.as_chunks().0[at]));
+        let (route, event) = (Entry(words).route(), Entry(words).event(LaneId::default())?);
+        (Entry::new(route, event).checked(position) == words).then_some((route, event))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_run_ends_at_an_entry_that_is_empty_stale_or_torn() {
+        let [before, now] = [700, 1400].map(|offset| Position { offset, sum: offset * 90 });
+        let event = |size| Event {
+            action: Action::Oom,
+            address: u64::MAX,
+            size,
+            stack: StackId(200_000),
+            lane: LaneId::default(),
+            time_us: 1 << 51,
+        };
+        let [first, second] = [1, 2].map(|size| Entry::new(255, event(size)).checked(now));
+        let torn = [first[0], first[1], second[2], second[3]];
+        for bad in [[0; 4], Entry::new(255, event(3)).checked(before), torn] {
+            let words = [first, second, bad, first].into_iter().flatten();
+            let stage: Vec<u8> = words.flat_map(u64::to_le_bytes).collect();
+            assert_eq!(events(&stage, now).collect::<Vec<_>>(), [(255, event(1)), (255, event(2))]);
+        }
+    }
+}

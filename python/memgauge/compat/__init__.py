@@ -1,0 +1,1 @@
+"""Replacements for other tools, by a change of import."""

@@ -1,0 +1,175 @@
+"""A replacement for MindSpeed-MM's memory profiler. `docs/moving.md` lists the differences."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from memgauge import _arguments, _mesh, _native, _torch
+from memgauge._guard import harmless
+from memgauge._history import History
+from memgauge.compat._meter import Meter
+
+__all__ = ["MemoryProfiler", "MemoryProfilerConfig", "memory_profiler"]
+
+
+@dataclass
+class MemoryProfilerConfig:
+    """What `MemoryProfiler.reset` takes. Any object with these attributes will do."""
+
+    enable: bool = False
+    start_step: int = 1
+    end_step: int = 2
+    save_path: str = "./memory_snapshot"
+    dump_ranks: list[int] | None = field(default_factory=lambda: [0])
+    stacks: str = "all"
+    max_entries: int | None = None
+    mem_info: bool = False
+
+    def __post_init__(self) -> None:
+        if self.enable:
+            _check(self)
+
+
+def _check(config: Any) -> None:
+    _arguments.whole(
+        "end_step", config.end_step, _arguments.whole("start_step", config.start_step, 0)
+    )
+    _arguments.folder("save_path", config.save_path)
+    _arguments.ranks("dump_ranks", config.dump_ranks)
+    _arguments.wants_cpp_stacks(config.stacks)
+    _arguments.optional_whole("max_entries", config.max_entries, 1)
+
+
+class MemoryProfiler:
+    """Records from call `start_step` of `step()` to call `end_step`, and writes a snapshot.
+
+    `mesh` is a `DeviceMesh`, for the ranks in the `mem_info` line where neither MindSpeed nor
+    Megatron has a parallel state.
+    """
+
+    enable: bool
+    start_step: int
+    end_step: int
+    save_path: str
+    dump_ranks: list[int] | None
+    stacks: str
+    max_entries: int | None
+    mem_info: bool
+
+    def __init__(self, *, mesh: Any = None) -> None:
+        vars(self).update(vars(MemoryProfilerConfig()))
+        self.current_step = 0
+        self._mesh = _checked_mesh(mesh)
+        self._meter = Meter()
+        self._is_open = False
+        self._history: History | None = None
+
+    def reset(self, config: Any = None, *, mesh: Any = None) -> None:
+        """Takes a new configuration. If that is enabled, this call is step 0."""
+        names = [each.name for each in dataclasses.fields(MemoryProfilerConfig)]
+        if config is not None and (lacking := [it for it in names if not hasattr(config, it)]):
+            raise TypeError(f"config must have the attributes {', '.join(lacking)}")
+        if config is not None and config.enable:
+            _check(config)
+        self._mesh = self._mesh if mesh is None else _checked_mesh(mesh)
+        self.stop()
+        if config is None:
+            return
+        vars(self).update({name: getattr(config, name) for name in names})
+        if self.mem_info:
+            self._meter.start()
+        else:
+            self._meter.stop()
+        if self.enable:
+            self.current_step = 0
+            with harmless(f"write a snapshot into {self._folder()}"):
+                self._folder().mkdir(parents=True, exist_ok=True)
+            self.step()
+
+    def step(self) -> None:
+        """Call this once in each iteration."""
+        with harmless("record the memory history"):
+            if self._history:
+                self._history.look_for_oom()
+            if self.enable and self.current_step == self.start_step:
+                self._open()
+        if self.enable and self.current_step == self.end_step:
+            self.stop()
+        if self.mem_info:
+            with harmless("print the memory peaks"):
+                self._print_peaks()
+        self.current_step += 1
+
+    def stop(self) -> None:
+        """Dumps if the window is open, and clears `enable`."""
+        was_open, self._is_open, self.enable = self._is_open, False, False
+        with harmless("finish the memory history"):
+            if self._history:
+                self._history.finish()
+            elif was_open and _torch.rank() == 0 and self.dump_ranks:
+                _print(
+                    f"Ranks {list(self.dump_ranks)} dump their memory snapshots to {self.save_path}"
+                )
+        self._history = None
+
+    def _folder(self) -> Path:
+        return _arguments.folder("save_path", self.save_path)
+
+    def _open(self) -> None:
+        # The rank is taken now, as the process group may be gone by the end.
+        self._is_open, rank, folder = True, _torch.rank(), self._folder()
+        if not self._history and (self.dump_ranks is None or rank in self.dump_ranks):
+            cpp_stacks = self.stacks == "all"
+            self._history = History(
+                self.max_entries, cpp_stacks, lambda _: self._dump(folder, rank)
+            )
+
+    def _dump(self, folder: Path, rank: int) -> None:
+        stem = time.strftime("snapshot_%Y-%m-%d-%H-%M")
+        path = _native.unused_name(folder, stem, f"_{rank}.pickle")
+        if self._history and self._history.save(path) and rank == 0:
+            _print(f"Memory snapshot dumped to {path}")
+
+    def _print_peaks(self) -> None:
+        rank, (reserved, allocated) = _torch.rank(), self._meter.take_peaks()
+        place = _mesh.of_framework() or (self._mesh is not None and _mesh.of_mesh(self._mesh))
+        pairs = {
+            "step": self.current_step,
+            "global_rank": rank,
+            "tp_rank": place.get("tp", (0,))[0] if place else 0,
+            "dp_rank": _data_parallel_rank(place) if place else rank,
+            "max_memory_reserved": reserved,
+            "max_memory_allocated": allocated,
+        }
+        _print(", ".join(f"{label}: {value}" for label, value in pairs.items()))
+
+
+def _checked_mesh(mesh: Any) -> Any:
+    if mesh is not None and not getattr(mesh, "mesh_dim_names", None):
+        raise TypeError(f"mesh must be a DeviceMesh with mesh_dim_names, not {mesh!r}")
+    return mesh
+
+
+def _data_parallel_rank(place: _mesh.Place) -> int:
+    """It may be spread over axes, like `dp_replicate` and `dp_shard`."""
+    if "dp" in place:
+        return place["dp"][0]
+    rank = 0
+    for name, (index, size) in place.items():
+        if name.startswith(("dp", "fsdp", "replicate", "shard")):
+            rank = rank * size + index
+    return rank
+
+
+def _print(line: str) -> None:
+    """In one write, so that the lines of different ranks do not mix."""
+    sys.stdout.write(line + "\n")
+    sys.stdout.flush()
+
+
+memory_profiler = MemoryProfiler()

@@ -1,0 +1,91 @@
+"""`MemoryMonitor` and `reduce_value`."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from memgauge import _arguments, _native, _ranks
+from memgauge._guard import harmless
+from memgauge._lightning import Callback
+from memgauge.compat._meter import Meter
+
+
+class MemoryMonitor(Callback):
+    """Logs the allocator's statistics as `memory/<name>` after each training batch.
+
+    `memory_keys` maps keys of `torch.cuda.memory_stats()` to names, in place of the usual nine.
+    With `dist_aggregate_batch_interval`, batches whose index is a multiple of it also log each
+    one's `_avg`, `_min` and `_max` over all ranks.
+    """
+
+    def __init__(
+        self,
+        memory_keys: Mapping[str, str] | None = None,
+        dist_aggregate_batch_interval: int | None = None,
+    ) -> None:
+        _pairs(memory_keys)
+        _arguments.optional_whole("dist_aggregate_batch_interval", dist_aggregate_batch_interval, 0)
+        self.memory_keys = memory_keys
+        self.dist_aggregate_batch_interval = dist_aggregate_batch_interval
+        self._meter = Meter()
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._meter.start()
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        readings = self._meter.readings(_pairs(self.memory_keys))
+        metrics, interval = readings.metrics(), self.dist_aggregate_batch_interval
+        if interval and batch_idx % interval == 0:
+            with harmless("aggregate the metrics over ranks"):
+                metrics.update(_ranks.aggregate(readings, with_ranks=False))
+        self._log(pl_module, metrics)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._meter.stop()
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._meter.stop()
+
+
+def _pairs(keys: Any) -> list[tuple[str, str]]:
+    pairs = list(keys.items()) if isinstance(keys, Mapping) else []
+    if keys and not (pairs and all(isinstance(word, str) for pair in pairs for word in pair)):
+        raise TypeError(f"memory_keys must map keys of memory_stats() to names, not {keys!r}")
+    if len(pairs) > _native.MAX_METRICS:
+        raise ValueError(f"memory_keys may have at most {_native.MAX_METRICS} entries")
+    return pairs
+
+
+_OPERATIONS: dict[str, Callable[[list[float]], float]] = {
+    "mean": lambda values: sum(values) / len(values),
+    "avg": lambda values: sum(values) / len(values),
+    "sum": sum,
+    "min": min,
+    "max": max,
+}
+
+
+def reduce_value(value: float | torch.Tensor, reduce_op: str = "mean") -> float:
+    """One number reduced over all ranks, by one collective. Whole numbers stay exact."""
+    if reduce_op not in _OPERATIONS:
+        raise ValueError(f"reduce_op must be one of {', '.join(_OPERATIONS)}, not {reduce_op!r}")
+    number: Any = value.item() if hasattr(value, "item") else value
+    if not isinstance(number, numbers.Real):
+        raise TypeError(f"value must be a number, not {value!r}")
+    # One rank may have an int where another has a float, so each says which it sends.
+    if isinstance(number, int) and abs(number) < 1 << 63:
+        mine = struct.pack("qqd", True, number, 0)
+    else:
+        mine = struct.pack("qqd", False, 0, number)
+    sent = struct.iter_unpack("qqd", _ranks.gather(mine))
+    values = [whole if is_whole else real for is_whole, whole, real in sent]
+    return math.nan if any(map(math.isnan, values)) else _OPERATIONS[reduce_op](values)

@@ -1,0 +1,118 @@
+"""`MemoryProfileCallback`."""
+
+from __future__ import annotations
+
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from memgauge import _arguments, _native, _torch
+from memgauge._guard import harmless
+from memgauge._history import History, Why
+from memgauge._lightning import Callback
+from memgauge.compat._log import log
+from memgauge.compat._meter import Meter
+
+_MAX_EVENTS = 100_000
+_MANY_STEPS = 1000
+
+
+class MemoryProfileCallback(Callback):
+    """Writes the latest 100,000 allocator events to `<dir>/memory_snapshot-rank<rank>.pickle`.
+
+    It does so when training ends, also by an exception, and when a request fails. Only `ranks`
+    record; with none listed, all do. `warn_cycles` reports tensors that only a reference cycle
+    kept alive.
+    """
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str] = "/mem_profile",
+        warn_cycles: bool = True,
+        ranks: Sequence[int] | None = [],  # noqa: B006
+    ) -> None:
+        folder = _arguments.folder("dir", dir)
+        self.dir = dir
+        self.warn_cycles = warn_cycles
+        self.ranks = list(_arguments.ranks("ranks", ranks) or ())
+        self._meter = Meter()
+        self._history: History | None = None
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            if self.enable_on_rank():
+                reason = f"dir must be a folder that can be written, and {folder} is not"
+                raise type(error)(f"{reason}: {error.strerror}") from None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_history": None}
+
+    def enable_on_rank(self) -> bool:
+        """Whether this rank records."""
+        return not self.ranks or _torch.rank() in self.ranks
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._meter.start()
+        if self._history or not self.enable_on_rank():
+            return
+        if stage == "fit" and not 0 <= trainer.max_steps <= _MANY_STEPS:
+            log(
+                f"With max_steps={trainer.max_steps}, the memory snapshot may hold only the end of "
+                f"the run: it keeps the latest {_MAX_EVENTS:,} events.",
+                logging.WARNING,
+            )
+        with harmless("record the memory history"):
+            # The rank is taken now, as the process group may be gone by the end.
+            path = (
+                _arguments.folder("dir", self.dir) / f"memory_snapshot-rank{_torch.rank()}.pickle"
+            )
+            written: list[Why] = []
+            self._history = History(_MAX_EVENTS, False, lambda why: self._dump(path, why, written))
+
+    def _dump(self, path: Path, why: Why, written: list[Why]) -> None:
+        if not written:
+            with harmless(f"keep the snapshot of an earlier run in {path.parent}"):
+                _move_aside(path)
+        if self._history and self._history.save(path):
+            written.append(why)
+            log(f"Wrote {path}. To read it: memgauge report {path}")
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        if self._history:
+            with harmless("record a failed allocation"):
+                self._history.look_for_oom()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        with harmless("read the allocator's statistics"):
+            allocated, reserved = (it / 2**30 for it in self._meter.allocated_and_peak_reserved())
+            log(
+                f"Rank {_torch.rank()} ends with {allocated:.3f} GiB allocated, after a peak of "
+                f"{reserved:.3f} GiB reserved."
+            )
+        self._stop(lambda history: history.finish())
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._stop(lambda history: history.finish(exception))
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._stop(History.close)
+
+    def _stop(self, how: Callable[[History], None]) -> None:
+        self._meter.stop()
+        if self._history:
+            with harmless("finish the memory history"):
+                how(self._history)
+        self._history = None
+
+
+def _move_aside(path: Path) -> None:
+    """A job that restarts after a failure must not overwrite the evidence."""
+    if path.is_file():
+        (earlier := path.parent / "earlier").mkdir(exist_ok=True)
+        when = time.strftime("%Y-%m-%d-%H-%M", time.localtime(path.stat().st_mtime))
+        path.rename(_native.unused_name(earlier, when, f"-{path.name}"))

@@ -1,0 +1,54 @@
+"""A callback for Lightning, under either of its package names."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from memgauge._callbacks import SessionPlan
+from memgauge._lightning import Callback
+
+__all__ = ["MemgaugeCallback"]
+
+
+class MemgaugeCallback(Callback):
+    """Runs a `memgauge.Session` for each `fit`, and gives its metrics to the trainer's loggers.
+
+    The arguments are `Session`'s. `out` is `memgauge` in the trainer's `default_root_dir` unless
+    given. A step is a batch that updates the optimizer.
+    """
+
+    def __init__(self, out: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        self._plan = SessionPlan(out, options)
+        self._global_step: int | None = None
+        self._unlogged: dict[str, float] = {}
+        self._has_logged = False
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._plan.start(str(trainer.default_root_dir))
+            self._unlogged, self._has_logged = {}, False
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._global_step = trainer.global_step
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if not self._plan.session or trainer.global_step == self._global_step:
+            return
+        self._global_step = trainer.global_step
+        self._unlogged.update(self._plan.session.step())
+        # Lightning takes a millisecond for these, and passes on only those of every 50th step.
+        wanted = getattr(getattr(trainer, "_logger_connector", None), "should_update_logs", True)
+        ends = trainer.is_last_batch or trainer.global_step == trainer.max_steps
+        if wanted or ends or not self._has_logged:
+            self._log(pl_module, self._unlogged)
+            self._unlogged, self._has_logged = {}, True
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._plan.close(exception)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._plan.close(None)

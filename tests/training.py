@@ -1,0 +1,98 @@
+"""What the tests that train in this process share."""
+
+import math
+import pickle
+
+import torch
+from support import MiB
+
+NINE = {
+    f"{kind}_bytes.all.{figure}": f"{figure}_{kind.removesuffix('_split')}_mem"
+    for kind in ("allocated", "active", "inactive_split", "reserved")
+    for figure in ("current", "peak")
+} | {"num_alloc_retries": "alloc_retries"}
+
+
+def spike(mib, device):
+    return torch.empty(mib * MiB, dtype=torch.uint8, device=device)
+
+
+def run_out(device):
+    spike(1 << 36, device)
+
+
+def update():
+    torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).step()
+
+
+def gigabytes(count):
+    value = count / 1e9
+    return round(value, 4 - math.floor(math.log10(value))) if value else 0.0
+
+
+def by_nemos_rule(statistics, keys=NINE):
+    return {
+        f"memory/{name.replace('bytes', 'gigabytes') if 'bytes' in key else name}": (
+            gigabytes(statistics[key]) if "bytes" in key else statistics[key]
+        )
+        for key, name in keys.items()
+        if key in statistics
+    }
+
+
+def entries(path):
+    return pickle.loads(path.read_bytes())["device_traces"][0]
+
+
+def spikes_in(path):
+    """The allocations of whole MiB in a snapshot."""
+    allocations = (it["size"] for it in entries(path) if it["action"] == "alloc")
+    return [size // MiB for size in allocations if size % MiB == 0]
+
+
+def scalars(folder):
+    """What TensorBoard would show, as {tag: {step: value}}."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    (file,) = {it.parent for it in folder.rglob("events.out.tfevents.*")}
+    log = EventAccumulator(str(file)).Reload()
+    return {tag: {it.step: it.value for it in log.Scalars(tag)} for tag in log.Tags()["scalars"]}
+
+
+def fit(pl, device, folder, callbacks, during=lambda batch: None, loaders=0, **options):
+    """Trains with the Lightning package `pl`, calling `during` in each training step."""
+
+    class Model(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(64, 64)
+
+        def training_step(self, batch, index):
+            during(index)
+            return self.layer(batch).sum()
+
+        def validation_step(self, batch, index, dataloader_idx=0):
+            pass
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    usual = {
+        "max_steps": 4,
+        "log_every_n_steps": 1,
+        "enable_checkpointing": False,
+        "num_sanity_val_steps": 0,
+        "limit_val_batches": 3 if loaders else 0,
+    }
+    trainer = pl.Trainer(
+        accelerator=device,
+        devices=1,
+        callbacks=callbacks,
+        default_root_dir=folder,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **usual | options,
+    )
+    data = torch.utils.data.DataLoader(torch.ones(64, 64), batch_size=4)
+    trainer.fit(Model(), data, [data] * loaders or None)
+    return trainer
