@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from support import MiB, report
-from training import by_nemos_rule, fit, run_out, scalars, spike, spikes_in
+from training import by_nemos_rule, fit, run_out, scalars, spike, spikes_in, trainer_of
 
 PEAK = "memory/step_peak_requested_mem"
 
@@ -53,24 +53,6 @@ def test_lightning_logs_at_its_own_interval_and_closes_on_an_exception(device, t
         fit(pl, device, tmp_path, [callback], during, max_steps=9, log_every_n_steps=3)
     assert list(scalars(tmp_path)[PEAK]) == [2, 5]
     assert "The job raised an exception after step 7." in report(tmp_path / "own")["notes"]
-
-
-def trainer_of(device, folder, callbacks, during, **options):
-    class Model(torch.nn.Linear):
-        def forward(self, x, labels):
-            during()
-            return {"loss": super().forward(x).sum()}
-
-    usual = {"max_steps": 4, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
-    arguments = transformers.TrainingArguments(
-        str(folder), use_cpu=device == "cpu", report_to=["tensorboard"], **usual | options
-    )
-    # Or it would spread over both simulated GPUs.
-    arguments._n_gpu = min(arguments.n_gpu, 1)
-    data = [{"x": torch.ones(8), "labels": 0}] * 64
-    return transformers.Trainer(
-        Model(8, 8), arguments, train_dataset=data, eval_dataset=data[:8], callbacks=callbacks
-    )
 
 
 def test_transformers_logs_beside_the_loss_and_keeps_its_console_short(device, tmp_path, capsys):

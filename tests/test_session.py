@@ -144,7 +144,7 @@ def test_a_failed_allocation_is_recorded_and_its_exception_passes(tmp_path):
         spike(1 << 36)
     found = report(tmp_path)
     oom = found["devices"][0]["last_oom"]
-    assert (oom["bytes"], oom["site"]["function"], kinds(found)) == (1 << 56, "spike", [])
+    assert (oom["bytes"], oom["site"]["function"], kinds(found)) == (1 << 56, "spike", ["oom_full"])
     assert "raised an exception" in found["notes"][0]
 
 

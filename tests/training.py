@@ -1,8 +1,11 @@
 """What the tests that train in this process share."""
 
+import contextlib
 import math
 import pickle
+import sys
 
+import memgauge
 import torch
 from support import MiB
 
@@ -23,6 +26,26 @@ def run_out(device):
 
 def update():
     torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).step()
+
+
+def here():
+    """The caller's line."""
+    return sys._getframe(1).f_lineno
+
+
+def findings(path, kind=None):
+    return [it for it in memgauge.load(path).findings if kind is None or it.kind.startswith(kind)]
+
+
+@contextlib.contextmanager
+def pytorchs_history(path, **options):
+    """Leaves a snapshot that PyTorch itself wrote."""
+    torch.cuda.memory._record_memory_history(stacks="python", **options)
+    try:
+        yield
+    finally:
+        torch.cuda.memory._dump_snapshot(str(path))
+        torch.cuda.memory._record_memory_history(None)
 
 
 def gigabytes(count):
@@ -96,3 +119,23 @@ def fit(pl, device, folder, callbacks, during=lambda batch: None, loaders=0, **o
     data = torch.utils.data.DataLoader(torch.ones(64, 64), batch_size=4)
     trainer.fit(Model(), data, [data] * loaders or None)
     return trainer
+
+
+def trainer_of(device, folder, callbacks, during, **options):
+    import transformers
+
+    class Model(torch.nn.Linear):
+        def forward(self, x, labels):
+            during()
+            return {"loss": super().forward(x).sum()}
+
+    usual = {"max_steps": 4, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(
+        str(folder), use_cpu=device == "cpu", report_to=["tensorboard"], **usual | options
+    )
+    # Or it would spread over both simulated GPUs.
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+    data = [{"x": torch.ones(8), "labels": 0}] * 64
+    return transformers.Trainer(
+        Model(8, 8), arguments, train_dataset=data, eval_dataset=data[:8], callbacks=callbacks
+    )

@@ -11,18 +11,27 @@ TYPE_CHECKING = False
 
 if TYPE_CHECKING:
     from memgauge._answers import (
+        Change,
+        Check,
         DevicePeak,
         DeviceReport,
+        Diff,
         File,
         Finding,
         Fit,
+        GcPauses,
         Holder,
+        Leak,
+        Leaks,
         Oom,
         Peak,
+        RankPauses,
         Report,
         Site,
         Unreadable,
+        Verdict,
     )
+    from memgauge._gc.plan import GcSchedule
     from memgauge._load import ReadError, Trace, load
     from memgauge._session import Session
     from memgauge._window import Window
@@ -32,8 +41,9 @@ else:
         if name not in __all__:
             raise AttributeError(f"module 'memgauge' has no attribute {name!r}")
         from memgauge import _answers, _load, _session, _window
+        from memgauge._gc import plan
 
-        homes = (_answers, _load, _session, _window)
+        homes = (_answers, _load, _session, _window, plan)
         return next(getattr(home, name) for home in homes if hasattr(home, name))
 
     def __dir__() -> list[str]:
@@ -41,20 +51,29 @@ else:
 
 
 __all__ = [
+    "Change",
+    "Check",
     "DevicePeak",
     "DeviceReport",
+    "Diff",
     "File",
     "Finding",
     "Fit",
+    "GcPauses",
+    "GcSchedule",
     "Holder",
+    "Leak",
+    "Leaks",
     "Oom",
     "Peak",
+    "RankPauses",
     "ReadError",
     "Report",
     "Session",
     "Site",
     "Trace",
     "Unreadable",
+    "Verdict",
     "Window",
     "__version__",
     "load",

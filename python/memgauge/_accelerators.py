@@ -80,7 +80,7 @@ class Accelerator:
         return float(ask(index)) if ask and self.has_history else 1.0
 
     def pinned_bytes(self) -> int | None:
-        statistics = getattr(self.module, "host_memory_stats_as_nested_dict", dict)()
+        statistics: Any = getattr(self.module, "host_memory_stats_as_nested_dict", dict)()
         # Until 2.9, what is now `allocated` was called `reserved`.
         held = statistics.get("reserved_bytes") or statistics.get("allocated_bytes")
         return int(held["current"]) if held else None

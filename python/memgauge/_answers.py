@@ -19,14 +19,17 @@ class Site:
 class Holder:
     """Live memory from one place.
 
-    `attribution` is "site", or says why there is none: "before_history", "no_stack" or "unlisted".
-    `inside` has the largest shares of it, by the line in a library that the site called into.
+    `attribution` is "site", or says why there is none: "before_history", "no_stack", "unlisted", or
+    "group" for a module, kind or phase, which has a `name`. `kind` is that of most of it. `inside`
+    has its largest shares: a group's by site, and a site's by the library line that it called into.
     """
 
     bytes: int
     blocks: int
     attribution: str
     site: Site | None
+    name: str | None
+    kind: str | None
     inside: tuple[Holder, ...] = field(repr=False)
 
 
@@ -39,9 +42,12 @@ class Oom:
     step: int | None
     site: Site | None
     survived: bool
+    cause: str
+    message: str
     requested_bytes: int
     reserved_bytes: int
     holders: tuple[Holder, ...] = field(repr=False)
+    culprits: tuple[Holder, ...] = field(repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +69,7 @@ class DevicePeak:
     device_index: int
     peak_requested_bytes: int
     peak_step: int | None
+    kinds_inferred: bool
     holders: tuple[Holder, ...] = field(repr=False)
 
 
@@ -77,11 +84,13 @@ class DeviceReport(DevicePeak):
     steps: int
     events: int
     peak_reserved_bytes: int
+    headroom_bytes: int | None
     final_requested_bytes: int
     final_reserved_bytes: int
     ooms: int
     last_oom: Oom | None
     timeline: tuple[int | None, ...] = field(repr=False)
+    kinds: tuple[Holder, ...] = field(repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +102,24 @@ class Finding:
     bytes: int | None
     site: Site | None
     message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankPauses:
+    """One process's time in Python's collector, after its first step."""
+
+    rank: int
+    pause_us: int
+    longest_us: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class GcPauses:
+    """What Python's collector cost the job, in which every rank waits for the slowest."""
+
+    elapsed_us: int
+    lost_us: int
+    ranks: tuple[RankPauses, ...] = field(repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +160,7 @@ class Report(_Answer):
 
     devices: tuple[DeviceReport, ...]
     findings: tuple[Finding, ...]
+    gc: GcPauses | None
     notes: tuple[str, ...]
     files: tuple[File, ...]
 
@@ -143,3 +171,71 @@ class Peak(_Answer):
 
     by: str
     devices: tuple[DevicePeak, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Leak:
+    """A line that keeps gaining memory. `holder` is the variable, in words, if a session saw it."""
+
+    rank: int
+    device_type: str
+    device_index: int
+    site: Site | None
+    bytes_per_step: int
+    bytes: int
+    steps_until_full: int | None
+    holder: str | None
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Leaks(_Answer):
+    """What `memgauge leaks` says. Unless it is `conclusive`, the notes say what is lacking."""
+
+    conclusive: bool
+    steps: int
+    steps_inferred: bool
+    leaks: tuple[Leak, ...]
+    findings: tuple[Finding, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """One site's bytes at two peaks."""
+
+    delta_bytes: int
+    before_bytes: int
+    after_bytes: int
+    attribution: str
+    site: Site | None
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Diff(_Answer):
+    """What `memgauge diff` says."""
+
+    before: DevicePeak
+    after: DevicePeak
+    delta_bytes: int
+    changes: tuple[Change, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """One check. `passed` is None if there is too little to go on."""
+
+    name: str
+    passed: bool | None
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Check(_Answer):
+    """What `memgauge check` says. It is true only if every check passed and every file was read."""
+
+    passed: bool | None
+    checks: tuple[Verdict, ...]
+
+    def __bool__(self) -> bool:
+        return bool(self.passed) and not self.unreadable

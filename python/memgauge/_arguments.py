@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from memgauge import _native
+
 
 def whole(name: str, value: Any, least: int) -> int:
     message = f"{name} must be a whole number, {least} or more, not {value!r}"
@@ -20,6 +22,13 @@ def whole(name: str, value: Any, least: int) -> int:
 
 def optional_whole(name: str, value: Any, least: int) -> int | None:
     return None if value is None else whole(name, value, least)
+
+
+def optional_size(name: str, value: Any) -> int | None:
+    try:
+        return None if value is None else _native.parse_size(str(value))
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
 
 
 def ranks(name: str, value: Any) -> tuple[int, ...] | None:

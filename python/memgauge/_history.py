@@ -17,12 +17,18 @@ Why = Literal["end", "oom", "exception"]
 class History:
     """It calls `dump` when it ends, or the process does, and at the first few failed requests."""
 
-    def __init__(self, max_events: int | None, cpp_stacks: bool, dump: Callable[[Why], None]):
+    def __init__(
+        self,
+        max_events: int | None,
+        cpp_stacks: bool,
+        dump: Callable[[Why], None],
+        wants_cycles: bool = False,
+    ):
         self._dump, self._ooms = dump, _native.OomDumps()
         self._unwatch = recorder.feeds.watch_ooms(self.look_for_oom)
         try:
             limit = min(max_events or sys.maxsize, sys.maxsize)
-            self.recording = recorder.open_in_memory(limit, cpp_stacks)
+            self.recording = recorder.open_in_memory(limit, cpp_stacks, wants_cycles)
         except BaseException:
             self._unwatch()
             raise

@@ -13,6 +13,8 @@ import os
 import sys
 
 from memgauge import _milestones, _native, _torch
+from memgauge._gc.driver import Driver
+from memgauge._gc.plan import GcSchedule
 from memgauge._guard import harmless
 from memgauge._recorder import Recording, recorder
 
@@ -30,6 +32,7 @@ class Follower(_milestones.Listener):
         self._waiting = True
         self._recording: Recording | None = None
         self._ended = False
+        self._driver: Driver | None = None
 
     def begin(self) -> None:
         _milestones.subscribe(self)
@@ -46,6 +49,12 @@ class Follower(_milestones.Listener):
         if self._ended:
             _exit_now()
         self._record()
+        # Only now: launchers and helpers import torch too, and never take a step.
+        if self._launch.gc and self._recording and not self._driver:
+            every = self._launch.gc
+            self._driver = Driver(
+                GcSchedule("auto" if every == "auto" else int(every)), yields=True
+            )
 
     def joined_group(self, rank: int, world_size: int) -> None:
         self._record()
@@ -54,7 +63,7 @@ class Follower(_milestones.Listener):
         self._record()
 
     def _wait(self) -> None:
-        self._waiting, self._recording, self._ended = True, None, False
+        self._waiting, self._recording, self._ended, self._driver = True, None, False, None
 
     def _record(self, rank: tuple[int, int | None] | None = None, fresh: bool = False) -> None:
         if not self._waiting or _torch.in_loader_worker():

@@ -9,10 +9,10 @@ import os
 import typing
 from typing import Any, Literal, TypeVar
 
-from memgauge import _native
-from memgauge._answers import DeviceReport, Finding, Peak, Report
+from memgauge import _arguments, _native
+from memgauge._answers import Check, DeviceReport, Diff, Finding, Leaks, Peak, Report
 
-_A = TypeVar("_A", Report, Peak)
+_A = TypeVar("_A", Report, Peak, Leaks, Diff, Check)
 
 
 class ReadError(ValueError):
@@ -30,9 +30,36 @@ class Trace:
         """The answer of `memgauge report`."""
         return self._report
 
-    def peak(self, by: Literal["line", "file"] = "line") -> Peak:
+    def peak(self, by: Literal["line", "file", "module", "kind", "phase"] = "line") -> Peak:
         """The answer of `memgauge peak`."""
         return _answer(Peak, *self._run.peak(by))
+
+    def leaks(self) -> Leaks:
+        """The answer of `memgauge leaks`."""
+        return _answer(Leaks, *self._run.leaks())
+
+    def diff(self, after: Trace) -> Diff:
+        """The answer of `memgauge diff`, from this run to `after`."""
+        return _answer(Diff, *self._run.diff(_run_of("after", after)))
+
+    def check(
+        self,
+        *,
+        max_peak: int | str | None = None,
+        max_reserved: int | str | None = None,
+        baseline: Trace | None = None,
+        tolerance: int | str | None = None,
+        no_leaks: bool = False,
+    ) -> Check:
+        """The answer of `memgauge check`. Sizes are bytes, or text like "80GiB"."""
+        answer = self._run.check(
+            _arguments.optional_size("max_peak", max_peak),
+            _arguments.optional_size("max_reserved", max_reserved),
+            None if baseline is None else _run_of("baseline", baseline),
+            _arguments.optional_size("tolerance", tolerance),
+            no_leaks,
+        )
+        return _answer(Check, *answer)
 
     @property
     def devices(self) -> tuple[DeviceReport, ...]:
@@ -46,6 +73,12 @@ class Trace:
 
     def __repr__(self) -> str:
         return repr(self._report)
+
+
+def _run_of(name: str, trace: object) -> _native.Run:
+    if not isinstance(trace, Trace):
+        raise TypeError(f"{name} must be what memgauge.load() gives, not {trace!r}")
+    return trace._run
 
 
 def load(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Trace:

@@ -19,10 +19,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from memgauge import _milestones, _native, _proofs, _torch
+from memgauge import _holders, _milestones, _native, _proofs, _torch
 from memgauge._feeds import Feeds
 from memgauge._gauges import Gauges
+from memgauge._gc import cycles
 from memgauge._guard import harmless
+from memgauge._labels import Labeller
 
 # Where tensors have to be counted, that may take about this share of the job's time.
 _COUNTING_SHARE = 0.02
@@ -36,10 +38,12 @@ class Recording:
     # None if it is kept in memory.
     folder: Path | None = None
     hears_accelerators: bool = True
+    wants_cycles: bool = False
     users: int = 0
     # Each hears the number of every step of a capture, and whether the user marked it.
     on_step: list[Callable[[int, bool], None]] = field(default_factory=list)
     has_manual_steps: bool = False
+    holder_search: _native.HolderSearch = field(default_factory=_native.HolderSearch)
 
     def release(self, error: BaseException | None = None) -> None:
         self.users -= 1
@@ -54,6 +58,8 @@ class Recorder(_milestones.Listener):
         self._next_count = 0.0
         self.feeds = Feeds()
         self._gauges = Gauges(self.feeds)
+        self.gc_listener = _native.GcListener(cycles)
+        self._labeller = Labeller()
         # The capture of `memgauge run`, and the one session whose steps it takes for its own.
         self._launched: Recording | None = None
         self._leader: Recording | None = None
@@ -88,26 +94,33 @@ class Recorder(_milestones.Listener):
                 with contextlib.ExitStack() as held:
                     live = [] if fresh else held.enter_context(_torch.live_cpu_blocks())
                     handle = _native.Recording(folder, facts, rank, launch is not None, live)
-                recording = self._add(Recording(handle, folder))
+                recording = self._add(Recording(handle, folder, wants_cycles=True))
                 self.feeds.follow(cpp_stacks)
+                self._labeller.restart()
             if launch:
                 self._launched = recording
             recording.users += 1
             return recording
 
-    def open_in_memory(self, max_events: int, cpp_stacks: bool = False) -> Recording:
+    def open_in_memory(
+        self, max_events: int, cpp_stacks: bool = False, wants_cycles: bool = False
+    ) -> Recording:
         """It keeps that many of its latest events. With none, it only counts the CPU's bytes."""
         with self._lock:
             if missing := _proofs.missing():
                 _native.warn_once(" ".join(missing))
             with _torch.live_cpu_blocks() as live:
                 handle = _native.Recording.in_memory(max_events, live)
-            recording = self._add(Recording(handle, hears_accelerators=max_events > 0, users=1))
+            recording = self._add(Recording(handle, None, max_events > 0, wants_cycles, users=1))
             if recording.hears_accelerators:
                 self.feeds.follow(cpp_stacks, max_events)
             return recording
 
     def _add(self, recording: Recording) -> Recording:
+        if recording.wants_cycles:
+            # The new recording has not been told of the cycles found so far.
+            self._remove_gc_listener()
+            self.gc_listener = _native.GcListener(cycles)
         self._recordings = [*self._recordings, recording]
         self._hook()
         return recording
@@ -121,11 +134,15 @@ class Recorder(_milestones.Listener):
             if not self.is_open(recording):
                 return
             self.catch_up()
+            if recording.folder and recording.handle.has_memory():
+                with harmless("tell parameters from other tensors"):
+                    self._labeller.at_the_end(failed=outcome == "raised")
             self._recordings = [it for it in self._recordings if it is not recording]
             if not any(it.hears_accelerators for it in self._recordings):
                 self.feeds.stop()
             if not any(it.folder for it in self._recordings):
                 self._gauges.stop()
+            self.gc_listener.set_looks(any(it.wants_cycles for it in self._recordings))
             if not self._recordings:
                 self._unhook()
         recording.handle.stop(outcome)
@@ -140,6 +157,8 @@ class Recorder(_milestones.Listener):
     def step(self, recording: Recording) -> _native.Readings:
         """Ends a step that the user marks."""
         self.catch_up(thorough=False)
+        if not self._labeller.has_optimizer:
+            self._label(by_optimizer=False)
         readings = self._end_step(recording, manual=True)
         if self._launched:
             if not (self._leader and self.is_open(self._leader)):
@@ -150,6 +169,7 @@ class Recorder(_milestones.Listener):
 
     def optimizer_updated(self) -> None:
         self.catch_up(thorough=False)
+        self._label(by_optimizer=True)
         # The capture of `memgauge run` comes last, as `--steps` may end the job there.
         for recording in reversed(self._recordings):
             if recording.folder and not recording.has_manual_steps:
@@ -157,14 +177,23 @@ class Recorder(_milestones.Listener):
             elif not recording.folder:
                 recording.handle.step(False)
 
+    def _label(self, by_optimizer: bool) -> None:
+        if self._labeller.is_due(by_optimizer) and any(it.folder for it in self._recordings):
+            with harmless("tell parameters from other tensors"):
+                self._labeller.label_at_an_update()
+
     def _end_step(self, recording: Recording, manual: bool) -> _native.Readings:
         if not self.is_open(recording):
             return _native.Readings()
         recording.has_manual_steps = manual
         number, readings = self._gauges.step(recording.handle, manual)
+        if number is None:
+            return readings
+        if recording.holder_search.is_due(recording.handle, number):
+            with harmless("look for what holds a leak"):
+                _holders.look(recording.holder_search)
         for listener in tuple(recording.on_step):
-            if number is not None:
-                listener(number, manual)
+            listener(number, manual)
         return readings
 
     def joined_group(self, rank: int, world_size: int) -> None:
@@ -180,16 +209,20 @@ class Recorder(_milestones.Listener):
 
     def _hook(self) -> None:
         _milestones.subscribe(self)
-        if _native.on_gc not in gc.callbacks:
-            gc.callbacks.append(_native.on_gc)
+        self.gc_listener.set_looks(any(it.wants_cycles for it in self._recordings))
+        if self.gc_listener not in gc.callbacks:
+            gc.callbacks.append(self.gc_listener)
         if multiprocessing.parent_process() is not None:
             # Such a process ends in `os._exit`, and never runs `atexit`.
             multiprocessing.util.Finalize(None, self._close_all, exitpriority=-100)
 
     def _unhook(self) -> None:
         _milestones.unsubscribe(self)
-        if _native.on_gc in gc.callbacks:
-            gc.callbacks.remove(_native.on_gc)
+        self._remove_gc_listener()
+
+    def _remove_gc_listener(self) -> None:
+        if self.gc_listener in gc.callbacks:
+            gc.callbacks.remove(self.gc_listener)
 
     def _close_all(self) -> None:
         # Python leaves an uncaught exception here before it runs `atexit`.

@@ -10,10 +10,12 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Literal
 
 from memgauge import _arguments, _native
+from memgauge._gc import plan
 from memgauge._guard import harmless
 from memgauge._window import Window
 
 if TYPE_CHECKING:
+    from memgauge._gc.driver import Driver
     from memgauge._recorder import Recorder, Recording
     from memgauge._snapshots import Snapshots
 
@@ -32,6 +34,9 @@ class Session:
     file, in bytes or as text like "256MiB". `stacks="all"` adds C++ frames on an accelerator, at
     a far higher cost.
 
+    With `gc="auto"`, or a number of steps, all ranks run Python's collector at the same steps, and
+    not whenever each happens to. A `GcSchedule` has more options.
+
     With `aggregate_every=N`, every Nth `step()` runs one collective on the default process group,
     so all ranks must make the same calls. A `window` of steps is written as a PyTorch snapshot.
 
@@ -43,12 +48,14 @@ class Session:
         self,
         out: str | os.PathLike[str],
         *,
+        gc: int | Literal["auto"] | plan.GcSchedule | None = None,
         aggregate_every: int | None = None,
         window: Window | None = None,
         max_size: int | str = _native.DEFAULT_SIZE_CAP,
         stacks: Literal["python", "all"] = "python",
     ) -> None:
         self._out = _arguments.folder("out", out)
+        self._gc = plan.of_argument(gc)
         self._aggregate_every = _arguments.optional_whole("aggregate_every", aggregate_every, 1)
         if not isinstance(window, Window | None):
             raise TypeError(f"window must be like memgauge.Window(10, 12), not {window!r}")
@@ -63,6 +70,7 @@ class Session:
         self._recorder: Recorder | None = None
         self._recording: Recording | None = None
         self._snapshots: Snapshots | None = None
+        self._driver: Driver | None = None
 
     def start(self) -> Session:
         """Starts recording, for code that cannot use `with`. Does nothing if already started."""
@@ -78,6 +86,11 @@ class Session:
             self._recorder = recorder
             self._recording = recorder.open(self._out, self._size_cap, self._cpp_stacks)
             self._snapshots = Snapshots(self._recording, self._out, self._window, self._cpp_stacks)
+        if self._gc:
+            with harmless("take over the garbage collector"):
+                from memgauge._gc.driver import Driver
+
+                self._driver = Driver(self._gc)
         return self
 
     def step(self) -> dict[str, float]:
@@ -88,6 +101,9 @@ class Session:
         if not self._open:
             _native.warn_once("step() does nothing outside `with Session(...)` or before start()")
             return {}
+        if self._driver:
+            with harmless("collect garbage"):
+                self._driver.step()
         readings = None
         if self._recorder and self._recording:
             with harmless("record a step"):
@@ -101,6 +117,23 @@ class Session:
 
                 metrics.update(aggregate(readings or _native.Readings(), with_ranks=True))
         return metrics
+
+    def validation_step(self) -> None:
+        """Ends a step of validation, for the collector's budget and its `validation_every`."""
+        if self._driver:
+            with harmless("collect garbage"):
+                self._driver.validation_step()
+
+    def collect(self) -> None:
+        """Runs a deep collection, which also frees what was frozen and has since died.
+
+        Call it on all ranks at a natural pause, such as after a checkpoint.
+        """
+        with harmless("collect garbage"):
+            importlib.import_module("torch")
+            from memgauge._gc.driver import collect
+
+            collect()
 
     def dump(self) -> Path | None:
         """Writes a PyTorch snapshot now: of the window if one is open, and else of the capture.
@@ -124,11 +157,13 @@ class Session:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        recording, snapshots = self._recording, self._snapshots
-        self._recording, self._snapshots, self._open = None, None, False
+        recording, snapshots, driver = self._recording, self._snapshots, self._driver
+        self._recording, self._snapshots, self._driver, self._open = None, None, None, False
         with contextlib.ExitStack() as last:
             last.enter_context(harmless("close the capture"))
             if recording:
                 last.callback(recording.release, error)
             if snapshots:
-                snapshots.close(error)
+                last.callback(snapshots.close, error)
+            if driver:
+                driver.close()

@@ -58,7 +58,7 @@ class Snapshots(_milestones.Listener):
 
     def _rank(self) -> int | None:
         """None if it is not among those chosen."""
-        rank, chosen = _torch.rank(), self._window and self._window.ranks
+        rank, chosen = _torch.rank(), self._window.ranks if self._window else None
         return rank if chosen is None or rank in chosen else None
 
     def _follow(self) -> None:

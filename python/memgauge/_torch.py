@@ -22,7 +22,7 @@ VERSION = str(torch.__version__)
 
 
 @contextlib.contextmanager
-def _plain_tensors() -> Iterator[None]:
+def plain_tensors() -> Iterator[None]:
     """Sets aside the user's modes and subclasses, which should neither see nor alter what we do."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
@@ -30,7 +30,7 @@ def _plain_tensors() -> Iterator[None]:
 
 def make_and_free_a_tensor() -> tuple[int, int]:
     """The address and size of a CPU tensor that has just lived and died."""
-    with _plain_tensors():
+    with plain_tensors():
         tensor = torch.empty(12_345, dtype=torch.uint8, device="cpu")
         return tensor.data_ptr(), tensor.numel()
 
@@ -42,7 +42,7 @@ def live_cpu_blocks() -> Iterator[list[tuple[int, int]]]:
     Memory that PyTorch only borrows, from NumPy or a mapped file, is left out, as the hooks leave
     it out.
     """
-    with _plain_tensors():
+    with plain_tensors():
         storages = _reachable_cpu_storages()
         reference = torch.empty(1, device="cpu").untyped_storage()
     own = _native.same_allocator(
@@ -69,6 +69,20 @@ def _reachable_cpu_storages() -> dict[int, Any]:
             if storage.device.type == "cpu" and storage.data_ptr():
                 storages[storage.data_ptr()] = storage
     return storages
+
+
+def storages(tensor: torch.Tensor) -> list[tuple[str, int, int, int]]:
+    """The device's type and index, the address and the size of each. Call it with plain tensors."""
+    # A wrapper, like a DTensor, has none of its own.
+    if hasattr(type(tensor), "__tensor_flatten__"):
+        inner = (it for it in vars(tensor).values() if isinstance(it, torch.Tensor))
+        return [storage for each in inner for storage in storages(each)]
+    try:
+        storage = torch.Tensor.untyped_storage(tensor)
+        device = storage.device
+        return [(device.type, device.index or 0, storage.data_ptr(), storage.nbytes())]
+    except RuntimeError:
+        return []
 
 
 def group_rank() -> tuple[int, int] | None:

@@ -32,6 +32,11 @@ class MemgaugeCallback(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._global_step = trainer.global_step
 
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._plan.before_step()
+
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
@@ -45,6 +50,16 @@ class MemgaugeCallback(Callback):
         if wanted or ends or not self._has_logged:
             self._log(pl_module, self._unlogged)
             self._unlogged, self._has_logged = {}, True
+
+    def on_validation_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        self._plan.validation_step()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._plan.note_pause()
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        self._plan.note_pause()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._plan.close(exception)

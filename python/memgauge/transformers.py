@@ -41,6 +41,18 @@ class MemgaugeCallback(trainer_callback.TrainerCallback):
                 if isinstance(each, _PRINTERS) and "on_log" not in vars(each):
                     vars(each)["on_log"] = functools.partial(_print_without_metrics, each)
 
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._plan.before_step()
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._plan.validation_step()
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._plan.note_pause()
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._plan.note_pause()
+
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._plan.session:
             self._unlogged.update(self._plan.session.step())

@@ -15,13 +15,7 @@ pub struct Gaps {
 
 impl Gaps {
     fn truncated(&mut self, bytes: Option<u64>, message: String) {
-        self.findings.push(Finding {
-            kind: FindingKind::Truncated,
-            rank: 0,
-            bytes,
-            site: None,
-            message,
-        });
+        self.findings.push(Finding::new(FindingKind::Truncated, bytes, None, message));
     }
 
     pub fn of_snapshot(trace: &Trace) -> Self {
@@ -138,15 +132,12 @@ fn killed(info: &CaptureInfo, place: &str, at_end: Option<(u64, Option<Holder>)>
     if let Some(bytes) = bytes {
         message += &format!(" Its tensors held {} then.", size::format(bytes));
     }
+    if let Some(site) = holder.as_ref().and_then(|it| it.site.as_ref()) {
+        message += &format!(" The most came from {}.", site.place());
+    }
     if !source::is_local(&info.metadata) {
         message +=
             " If this file system does not share locks between machines, it may be running still.";
     }
-    Finding {
-        kind: FindingKind::Killed,
-        rank: 0,
-        bytes,
-        site: holder.and_then(|it| it.site),
-        message,
-    }
+    Finding::new(FindingKind::Killed, bytes, holder.and_then(|it| it.site), message)
 }

@@ -1,13 +1,15 @@
 //! Who holds the memory that is live at a moment.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
-use memgauge_trace::{StackId, State};
+use memgauge_trace::StackId;
 use serde::Serialize;
 
+use crate::kinds::{Kind, Live};
 use crate::site::{Site, Sites};
+use crate::total;
 
 const MAX_INSIDE: usize = 8;
 
@@ -23,6 +25,8 @@ pub enum Attribution {
     NoStack,
     /// The capture left it out of a list of live blocks, to stay under its size cap.
     Unlisted,
+    /// It is a module, a kind or a phase, which has a name and no one site.
+    Group,
 }
 
 /// Live memory from one place.
@@ -36,8 +40,24 @@ pub struct Holder {
     pub attribution: Attribution,
     /// The place.
     pub site: Option<Site>,
-    /// The largest shares of it by the line in a library that the site called into.
+    /// The name of a group.
+    pub name: Option<String>,
+    /// The kind of most of it.
+    pub kind: Option<Kind>,
+    /// Its largest shares: a group's by site, and a site's by the library line that it called into.
     pub inside: Vec<Holder>,
+}
+
+impl Holder {
+    /// Its site or its name, or why it has neither, for a sentence.
+    pub fn place(&self) -> String {
+        match (&self.site, &self.name, self.attribution) {
+            (Some(site), ..) => site.place(),
+            (_, Some(name), _) => name.replace('_', " "),
+            (.., Attribution::BeforeHistory) => "before the recording".to_owned(),
+            _ => "code with no Python stack".to_owned(),
+        }
+    }
 }
 
 /// What to add holders up by.
@@ -48,11 +68,23 @@ pub enum Grouping {
     Line,
     /// The site's file.
     File,
+    /// The innermost module.
+    Module,
+    /// What it is for.
+    Kind,
+    /// The part of a step in which it was allocated.
+    Phase,
 }
 
 impl Grouping {
     /// Every grouping with its name.
-    pub const ALL: [(&str, Self); 2] = [("line", Self::Line), ("file", Self::File)];
+    pub const ALL: [(&str, Self); 5] = [
+        ("line", Self::Line),
+        ("file", Self::File),
+        ("module", Self::Module),
+        ("kind", Self::Kind),
+        ("phase", Self::Phase),
+    ];
 
     /// The grouping called `name`.
     pub fn named(name: &str) -> Option<Self> {
@@ -60,21 +92,30 @@ impl Grouping {
     }
 }
 
-/// The holders by line, largest first. Their bytes add up to the state's requested bytes.
-pub fn of(state: &State, sites: &mut Sites<'_>) -> Vec<Holder> {
+/// The holders by line, largest first. With `requested`, their bytes add up to that.
+pub fn by_line<'a>(
+    blocks: impl IntoIterator<Item = &'a Live>,
+    requested: Option<u64>,
+    sites: &mut Sites<'_>,
+) -> Vec<Holder> {
     let mut sums = HashMap::<_, (u64, u64)>::default();
-    let mut unlisted = state.usage.requested;
-    for block in state.blocks.values() {
-        let frames = sites.frames(block.stack);
+    let mut kinds = HashMap::<_, BTreeMap<Kind, u64>>::default();
+    for Live { life, kind, .. } in blocks {
+        let frames = sites.frames(life.stack);
         let attribution = match frames[0] {
             Some(_) => Attribution::Site,
-            None if block.inherited && block.stack == StackId::EMPTY => Attribution::BeforeHistory,
+            None if life.inherited && life.stack == StackId::EMPTY => Attribution::BeforeHistory,
             None => Attribution::NoStack,
         };
         let sum = sums.entry((attribution, frames)).or_default();
-        *sum = (sum.0.saturating_add(block.size), sum.1 + 1);
-        unlisted = unlisted.saturating_sub(block.size);
+        *sum = (sum.0.saturating_add(life.size), sum.1 + 1);
+        // Of the site, and of its share.
+        for frames in [[frames[0], None], frames].into_iter().take(1 + frames[1].iter().len()) {
+            let bytes = kinds.entry((attribution, frames)).or_default().entry(*kind).or_default();
+            *bytes = bytes.saturating_add(life.size);
+        }
     }
+    let unlisted = requested.unwrap_or(0).saturating_sub(total(sums.values().map(|it| it.0)));
     if unlisted > 0 {
         sums.insert((Attribution::Unlisted, [None; 2]), (unlisted, 0));
     }
@@ -82,15 +123,62 @@ pub fn of(state: &State, sites: &mut Sites<'_>) -> Vec<Holder> {
     sums.sort_unstable_by_key(|&(key, (bytes, _))| (Reverse(bytes), key));
     let holders = sums.into_iter().map(|((attribution, frames), (bytes, blocks))| {
         let [site, inner] = frames.map(|frame| frame.map(|frame| sites.describe(frame)));
-        let holder = |site, inside| Holder { bytes, blocks, attribution, site, inside };
-        holder(site, inner.map(|inner| holder(Some(inner), Vec::new())).into_iter().collect())
+        let holder = |site, frames, inside| {
+            let kinds = kinds.get(&(attribution, frames)).into_iter().flatten();
+            let kind = kinds.max_by_key(|it| it.1).map(|it| *it.0);
+            Holder { bytes, blocks, attribution, site, name: None, kind, inside }
+        };
+        let inside = inner.map(|inner| holder(Some(inner), frames, Vec::new()));
+        holder(site, [frames[0], None], inside.into_iter().collect())
     });
     let mut holders = group(holders.collect(), Grouping::Line);
     holders.iter_mut().for_each(|holder| holder.inside.truncate(MAX_INSIDE));
     holders
 }
 
-/// Adds up holders that are the same under `grouping`, and puts the largest first.
+/// The holders by module, kind or phase, largest first. Their bytes add up to `requested`.
+pub fn by_name(
+    blocks: &[Live],
+    requested: u64,
+    by: Grouping,
+    sites: &mut Sites<'_>,
+) -> Vec<Holder> {
+    let mut groups = BTreeMap::<&str, Vec<&Live>>::new();
+    for block in blocks {
+        let before = Kind::BeforeRecording.name();
+        let name = match by {
+            Grouping::Kind => block.kind.name(),
+            Grouping::Phase => block.phase.map_or(before, |it| it.name()),
+            _ => block.module.as_deref().unwrap_or(block.phase.map_or(before, |_| "no_module")),
+        };
+        groups.entry(name).or_default().push(block);
+    }
+    let holder = |(name, blocks): (&str, Vec<&Live>)| {
+        let mut inside = by_line(blocks.iter().copied(), None, sites);
+        inside.truncate(MAX_INSIDE);
+        inside.iter_mut().for_each(|it| it.inside.clear());
+        let of_kind =
+            |kind| total(blocks.iter().filter(|it| it.kind == kind).map(|it| it.life.size));
+        Holder {
+            bytes: total(blocks.iter().map(|it| it.life.size)),
+            blocks: blocks.len() as u64,
+            attribution: Attribution::Group,
+            site: None,
+            name: Some(name.to_owned()),
+            kind: BTreeSet::from_iter(blocks.iter().map(|it| it.kind))
+                .into_iter()
+                .max_by_key(|&it| of_kind(it)),
+            inside,
+        }
+    };
+    let mut holders: Vec<_> = groups.into_iter().map(holder).collect();
+    let unlisted = requested.saturating_sub(total(holders.iter().map(|it| it.bytes)));
+    holders.extend(by_line([], Some(unlisted), sites));
+    holders.sort_by_key(|holder| Reverse(holder.bytes));
+    holders
+}
+
+/// Adds up holders that have the same line or file, and puts the largest first.
 pub fn group(holders: Vec<Holder>, grouping: Grouping) -> Vec<Holder> {
     let mut groups = BTreeMap::<_, Holder>::new();
     for mut holder in holders {

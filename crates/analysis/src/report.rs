@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::{Grouping, Holder, Site};
+use crate::{GcPauses, Grouping, Holder, Site};
 
 /// The version of the JSON. It changes only if a key changes its meaning, which is not planned.
 pub const SCHEMA: u32 = 1;
@@ -18,6 +18,8 @@ pub struct Report {
     pub devices: Vec<DeviceReport>,
     /// What went wrong.
     pub findings: Vec<Finding>,
+    /// What Python's collector cost, where a capture has two steps or more.
+    pub gc: Option<GcPauses>,
     /// What else bears on the figures.
     pub notes: Vec<String>,
     /// The files that were read.
@@ -53,6 +55,8 @@ pub struct DeviceReport {
     pub peak_requested_bytes: u64,
     /// The most that the allocator held at once.
     pub peak_reserved_bytes: u64,
+    /// What its allocator could have held beyond that, where it is known.
+    pub headroom_bytes: Option<u64>,
     /// The step of the requested peak. One more than `steps` means after the last finished one.
     pub peak_step: Option<u64>,
     /// Requested bytes when the history ends.
@@ -67,6 +71,10 @@ pub struct DeviceReport {
     pub timeline: Vec<Option<u64>>,
     /// The largest holders at the requested peak.
     pub holders: Vec<Holder>,
+    /// The same peak by kind.
+    pub kinds: Vec<Holder>,
+    /// Whether all kinds rest on stacks and lifetimes, as the job's own objects were not seen.
+    pub kinds_inferred: bool,
 }
 
 impl DeviceReport {
@@ -108,20 +116,46 @@ pub struct Oom {
     pub site: Option<Site>,
     /// Whether the job went on to finish a step.
     pub survived: bool,
+    /// Why it failed: one of the `oom_` kinds.
+    pub cause: FindingKind,
+    /// The same in words, with the arithmetic.
+    pub message: String,
     /// Requested bytes at the failure.
     pub requested_bytes: u64,
     /// Reserved bytes at the failure.
     pub reserved_bytes: u64,
     /// The largest holders at the failure.
     pub holders: Vec<Holder>,
+    /// The sites that pin free memory, by the bytes pinned, or those whose frees are pending.
+    pub culprits: Vec<Holder>,
 }
 
-/// The kinds of [`Finding`].
+/// The kinds of [`Finding`], the most urgent first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FindingKind {
+    /// A request failed because tensors fill the device.
+    OomFull,
+    /// There was room, but not in one piece.
+    OomFragmented,
+    /// There would have been, had frees not been waiting for another stream.
+    OomPendingFrees,
+    /// Much of the device is held outside the allocator.
+    OomExternal,
     /// The process died without closing its capture.
     Killed,
+    /// A site gains memory from step to step.
+    Leak,
+    /// Only reference cycles keep some tensors alive.
+    Cycle,
+    /// Host memory keeps growing.
+    HostGrowth,
+    /// The allocator keeps giving back its cache to serve requests.
+    Retries,
+    /// One rank's peak stands out.
+    Imbalance,
+    /// Python's collector takes a share of the job's time.
+    GcStall,
     /// Part of the history is lost.
     Truncated,
 }
@@ -141,6 +175,18 @@ pub struct Finding {
     pub message: String,
 }
 
+impl Finding {
+    /// One whose rank is yet to be filled in.
+    pub(crate) fn new(
+        kind: FindingKind,
+        bytes: Option<u64>,
+        site: Option<Site>,
+        message: String,
+    ) -> Self {
+        Self { kind, rank: 0, bytes, site, message }
+    }
+}
+
 /// A file that was read.
 #[derive(Debug, Clone, Serialize)]
 pub struct FileReport {
@@ -158,6 +204,13 @@ pub struct FileReport {
     pub pid: Option<u32>,
     /// Its index on each named axis of the device mesh, where the capture has that.
     pub mesh: BTreeMap<String, u32>,
+}
+
+impl FileReport {
+    /// Its pipeline stage, where that is known.
+    pub fn stage(&self) -> Option<u32> {
+        ["pp", "pipeline", "pipe"].iter().find_map(|axis| self.mesh.get(*axis).copied())
+    }
 }
 
 /// A file that could not be read.
@@ -192,6 +245,7 @@ pub struct DevicePeak {
     pub device_index: u8,
     pub peak_requested_bytes: u64,
     pub peak_step: Option<u64>,
+    pub kinds_inferred: bool,
     /// Every holder, largest first.
     pub holders: Vec<Holder>,
 }

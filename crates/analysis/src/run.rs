@@ -1,8 +1,11 @@
-use memgauge_trace::Interner;
+use std::cmp::Reverse;
 
+use memgauge_trace::{Ending, Interner, Outcome};
+
+use crate::summary::DeviceSummary;
 use crate::{
-    DevicePeak, DeviceReport, FileReport, Grouping, Peak, Report, SCHEMA, Summary, Unreadable,
-    holders,
+    DevicePeak, DeviceReport, Diff, FileReport, Finding, FindingKind, GcPauses, Grouping, Leaks,
+    Peak, Report, SCHEMA, Summary, Unreadable, diff, holders, imbalance, pauses,
 };
 
 /// How many holders a report lists for each device. `peak` lists them all.
@@ -25,8 +28,11 @@ impl Run {
     pub fn add(&mut self, path: String, rank: u32, rank_is_known: bool, mut summary: Summary) {
         self.guessed_ranks |= !rank_is_known;
         (summary.file.path, summary.file.rank) = (path, rank);
-        summary.devices.iter_mut().for_each(|device| device.rank = rank);
-        summary.gaps.findings.iter_mut().for_each(|finding| finding.rank = rank);
+        for device in &mut summary.devices {
+            device.report.rank = rank;
+            device.leaks.leaks.iter_mut().for_each(|leak| leak.rank = rank);
+        }
+        summary.findings.iter_mut().for_each(|finding| finding.rank = rank);
         self.summaries.push(summary);
     }
 
@@ -37,22 +43,37 @@ impl Run {
 
     /// Whether `--steps` ended some process, and every process that took steps.
     pub fn reached_step_limit(&self) -> bool {
+        let reached = |it: &Summary| it.ending == Some(Ending::Closed(Outcome::StepLimit));
         let trained =
-            |it: &&Summary| it.reached_step_limit || it.devices.iter().any(|it| it.steps > 0);
+            |it: &&Summary| reached(it) || it.devices.iter().any(|it| it.report.steps > 0);
         let mut trainers = self.summaries.iter().filter(trained).peekable();
-        trainers.peek().is_some() && trainers.all(|it| it.reached_step_limit)
+        trainers.peek().is_some() && trainers.all(reached)
+    }
+
+    pub(crate) fn has_raised(&self) -> bool {
+        self.summaries.iter().any(|it| it.ending == Some(Ending::Closed(Outcome::Raised)))
+    }
+
+    fn summaries(&self) -> impl Iterator<Item = &DeviceSummary> {
+        self.summaries.iter().flat_map(|summary| &summary.devices)
     }
 
     /// Every device with all of its holders.
     pub fn devices(&self) -> impl Iterator<Item = &DeviceReport> {
-        self.summaries.iter().flat_map(|summary| &summary.devices)
+        self.summaries().map(|it| &it.report)
+    }
+
+    /// [`Self::devices`], each with its file.
+    pub fn files_and_devices(&self) -> impl Iterator<Item = (&FileReport, &DeviceReport)> {
+        self.summaries
+            .iter()
+            .flat_map(|it| it.devices.iter().map(|device| (&it.file, &device.report)))
     }
 
     /// The file of `rank`, or else that of the worst device.
     pub fn file_of(&self, rank: Option<u32>) -> Option<&FileReport> {
         let mut files = self.summaries.iter().map(|it| &it.file);
-        let mut by_device =
-            self.summaries.iter().flat_map(|it| it.devices.iter().map(|_| &it.file));
+        let mut by_device = self.files_and_devices().map(|it| it.0);
         match rank {
             Some(rank) => files.find(|file| file.rank == rank),
             None => self.worst().and_then(|place| by_device.nth(place)).or(files.next()),
@@ -62,7 +83,7 @@ impl Run {
     /// For each of [`Self::devices`], its file, where ranks would not tell the files apart.
     pub fn telling_paths(&self) -> Option<Vec<&str>> {
         let repeated = self.summaries.windows(2).any(|pair| pair[0].file.rank == pair[1].file.rank);
-        let paths = self.summaries.iter().flat_map(|it| it.devices.iter().map(|_| &*it.file.path));
+        let paths = self.files_and_devices().map(|it| &*it.0.path);
         (self.summaries.len() > 1 && (self.guessed_ranks || repeated)).then(|| paths.collect())
     }
 
@@ -72,9 +93,36 @@ impl Run {
         let urgency = |it: &DeviceReport| {
             (it.fatal_oom().is_some(), it.device_type != "cpu", it.peak_requested_bytes)
         };
-        let ranked =
-            self.devices().enumerate().min_by_key(|(_, it)| std::cmp::Reverse(urgency(it)));
+        let ranked = self.devices().enumerate().min_by_key(|(_, it)| Reverse(urgency(it)));
         ranked.map(|(place, _)| place)
+    }
+
+    fn gc(&self) -> (Option<GcPauses>, Option<Finding>) {
+        let ranks: Vec<_> = self
+            .summaries
+            .iter()
+            .filter_map(|it| Some((it.file.rank, it.pauses.as_ref()?)))
+            .collect();
+        pauses::of_job(&ranks).map(|(job, finding)| (Some(job), finding)).unwrap_or_default()
+    }
+
+    /// The most urgent kind first, and within a kind the largest.
+    pub(crate) fn findings(&self) -> Vec<Finding> {
+        let fullest = self.summaries.iter().filter(|_| !self.guessed_ranks).filter_map(|summary| {
+            let devices = summary.devices.iter().map(|it| &it.report);
+            Some((
+                &summary.file,
+                devices.max_by_key(|it| (it.device_type != "cpu", it.peak_requested_bytes))?,
+            ))
+        });
+        let mut findings: Vec<_> =
+            self.summaries.iter().flat_map(|it| it.findings.clone()).collect();
+        findings.extend(imbalance::find(&fullest.collect::<Vec<_>>()));
+        findings.extend(self.gc().1);
+        findings.sort_by_key(|it| {
+            (it.kind, Reverse(it.bytes.filter(|_| it.kind != FindingKind::Truncated)))
+        });
+        findings
     }
 
     /// The answer of `memgauge report`.
@@ -82,16 +130,18 @@ impl Run {
         let abridged = |device: &DeviceReport| {
             let mut device = device.clone();
             device.holders.truncate(REPORTED_HOLDERS);
-            device.last_oom.iter_mut().for_each(|oom| oom.holders.truncate(REPORTED_HOLDERS));
+            device.kinds.iter_mut().for_each(|kind| kind.inside.clear());
+            if let Some(oom) = &mut device.last_oom {
+                oom.holders.truncate(REPORTED_HOLDERS);
+                oom.culprits.truncate(REPORTED_HOLDERS);
+            }
             device
         };
-        let mut findings: Vec<_> =
-            self.summaries.iter().flat_map(|it| it.gaps.findings.clone()).collect();
-        findings.sort_by_key(|finding| finding.kind);
         Report {
             schema: SCHEMA,
             devices: self.devices().map(abridged).collect(),
-            findings,
+            findings: self.findings(),
+            gc: self.gc().0,
             notes: self.notes(),
             files: self.summaries.iter().map(|summary| summary.file.clone()).collect(),
             unreadable: self.unreadable.clone(),
@@ -100,16 +150,83 @@ impl Run {
 
     /// The answer of `memgauge peak`.
     pub fn peak(&self, by: Grouping) -> Peak {
-        let devices = self.devices().map(|device| DevicePeak {
-            rank: device.rank,
-            pid: device.pid,
-            device_type: device.device_type,
-            device_index: device.device_index,
-            peak_requested_bytes: device.peak_requested_bytes,
-            peak_step: device.peak_step,
-            holders: holders::group(device.holders.clone(), by),
+        let devices = self.summaries().map(|device| {
+            let holders = match by {
+                Grouping::Line | Grouping::File => {
+                    holders::group(device.report.holders.clone(), by)
+                }
+                Grouping::Module => device.modules.clone(),
+                Grouping::Kind => device.report.kinds.clone(),
+                Grouping::Phase => device.phases.clone(),
+            };
+            DevicePeak { holders, ..bare_peak(&device.report) }
         });
         Peak { schema: SCHEMA, by, devices: devices.collect(), unreadable: self.unreadable.clone() }
+    }
+
+    /// The answer of `memgauge leaks`.
+    pub fn leaks(&self) -> Leaks {
+        let mut leaks: Vec<_> = self.summaries().flat_map(|it| it.leaks.leaks.clone()).collect();
+        leaks.sort_by_key(|it| Reverse(it.bytes_per_step));
+        let mut findings = self.findings();
+        findings.retain(|it| {
+            matches!(it.kind, FindingKind::Leak | FindingKind::Cycle | FindingKind::HostGrowth)
+        });
+        // Each process is judged by the device that tells most.
+        let told = self.summaries.iter().filter_map(|summary| {
+            let devices = summary.devices.iter();
+            Some(
+                &devices.max_by_key(|it| (it.report.device_type != "cpu", it.report.events))?.leaks,
+            )
+        });
+        let doubts: Interner<_> = told.clone().filter_map(|it| it.doubt.clone()).collect();
+        let mut notes: Vec<_> = doubts.into_iter().collect();
+        notes.extend(self.worst().is_none().then(|| "No memory was recorded.".to_owned()));
+        let longest = told.max_by_key(|it| it.steps);
+        Leaks {
+            schema: SCHEMA,
+            conclusive: notes.is_empty(),
+            steps: longest.map_or(0, |it| it.steps),
+            steps_inferred: longest.is_some_and(|it| it.steps_inferred),
+            leaks,
+            findings,
+            notes,
+            unreadable: self.unreadable.clone(),
+        }
+    }
+
+    /// The answer of `memgauge diff`, from this run to `later`. `None` unless both had memory.
+    pub fn diff(&self, later: &Self) -> Option<Diff> {
+        let (before, after) =
+            (self.devices().nth(self.worst()?)?, later.devices().nth(later.worst()?)?);
+        let mut notes = Vec::new();
+        if before.device_type != after.device_type {
+            notes.push(format!(
+                "This compares {} with {}.",
+                before.device_name(),
+                after.device_name()
+            ));
+        }
+        for (which, device) in [("first", before), ("second", after)] {
+            if device.fatal_oom().is_some() {
+                notes.push(format!(
+                    "The {which} run ran out of memory, so it never reached its true peak."
+                ));
+            } else if device.events == 0 {
+                notes.push(format!(
+                    "The {which} has no history, so its peak is only the state at the dump."
+                ));
+            }
+        }
+        Some(Diff {
+            schema: SCHEMA,
+            before: bare_peak(before),
+            after: bare_peak(after),
+            delta_bytes: diff::delta(before.peak_requested_bytes, after.peak_requested_bytes),
+            changes: diff::changes(&before.holders, &after.holders),
+            notes,
+            unreadable: [&self.unreadable[..], &later.unreadable].concat(),
+        })
     }
 
     /// Each note once, led by its ranks unless it holds for all.
@@ -117,7 +234,7 @@ impl Run {
         let mut notes = Interner::<&str>::default();
         let mut ranks: Vec<Vec<u32>> = Vec::new();
         for summary in &self.summaries {
-            for note in &summary.gaps.notes {
+            for note in &summary.notes {
                 let (place, _) = notes.insert_full(note);
                 ranks.resize(ranks.len().max(place + 1), Vec::new());
                 ranks[place].push(summary.file.rank);
@@ -135,5 +252,18 @@ impl Run {
             }
         });
         shown.chain(earlier).collect()
+    }
+}
+
+fn bare_peak(device: &DeviceReport) -> DevicePeak {
+    DevicePeak {
+        rank: device.rank,
+        pid: device.pid,
+        device_type: device.device_type,
+        device_index: device.device_index,
+        peak_requested_bytes: device.peak_requested_bytes,
+        peak_step: device.peak_step,
+        kinds_inferred: device.kinds_inferred,
+        holders: Vec::new(),
     }
 }

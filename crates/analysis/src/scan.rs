@@ -17,10 +17,14 @@ impl Moment {
         history.stretches[self.stretch].state_after(history.device, self.count)
     }
 
+    /// How many events the device has had by then.
+    pub fn ordinal(self, history: &DeviceTrace) -> u64 {
+        history.stretches[self.stretch].first_ordinal.saturating_add(self.count as u64)
+    }
+
     /// The step of the event that led here. `None` before the first event.
     pub fn step(self, history: &DeviceTrace, steps: &Steps) -> Option<u64> {
-        let first = history.stretches[self.stretch].first_ordinal;
-        steps.step_of(history.device, first.saturating_add(self.count as u64).checked_sub(1)?)
+        steps.step_of(history.device, self.ordinal(history).checked_sub(1)?)
     }
 }
 

@@ -19,6 +19,17 @@ pub struct Site {
     pub code: Option<String>,
 }
 
+impl Site {
+    /// `train.py:31`.
+    pub fn place(&self) -> String {
+        let file = self.file.rsplit(['/', '\\']).next().unwrap_or_default();
+        match (self.line, &self.function) {
+            (Some(line), _) => format!("{file}:{line}"),
+            (None, function) => function.as_deref().unwrap_or(file).to_owned(),
+        }
+    }
+}
+
 /// Whose code a frame is, from the least to the most telling.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Owner {

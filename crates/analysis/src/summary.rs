@@ -1,45 +1,65 @@
 use memgauge_policy::size;
-use memgauge_trace::{DeviceTrace, Ending, Outcome, Trace, fact};
+use memgauge_trace::{Ending, Outcome, Trace, fact, stat};
 
 use crate::completeness::Gaps;
-use crate::scan::{Scan, scan};
+use crate::leaks::{self, DeviceLeaks, Leak};
+use crate::meaning::Meanings;
+use crate::pauses::Pauses;
 use crate::site::Sites;
-use crate::{DeviceReport, FileReport, Fit, Oom, holders};
+use crate::view::View;
+use crate::{
+    DeviceReport, FileReport, Finding, Fit, Grouping, Holder, cycles, holders, host, oom, retries,
+};
+
+/// A leaked graph has many sites. `leaks` lists them all.
+const LEAK_FINDINGS: usize = 10;
 
 /// All that the commands say of one process. Ranks and the path are filled in by [`crate::Run`].
 #[derive(Debug)]
 pub struct Summary {
     pub(crate) file: FileReport,
+    pub(crate) devices: Vec<DeviceSummary>,
+    pub(crate) findings: Vec<Finding>,
+    pub(crate) notes: Vec<String>,
+    pub(crate) pauses: Option<Pauses>,
+    pub(crate) ending: Option<Ending>,
+}
+
+#[derive(Debug)]
+pub(crate) struct DeviceSummary {
     /// With every holder at the peak.
-    pub(crate) devices: Vec<DeviceReport>,
-    pub(crate) gaps: Gaps,
-    pub(crate) reached_step_limit: bool,
+    pub report: DeviceReport,
+    pub modules: Vec<Holder>,
+    pub phases: Vec<Holder>,
+    pub leaks: DeviceLeaks,
+}
+
+/// What the analyses of a trace's devices share, and what they add to.
+struct Work<'a> {
+    sites: Sites<'a>,
+    meanings: Meanings<'a>,
+    findings: Vec<Finding>,
+    notes: Vec<String>,
 }
 
 impl Summary {
     /// Analyses a trace.
     pub fn of(trace: &Trace) -> Self {
-        let mut sites = Sites::new(trace);
-        let scans: Vec<_> = trace.devices.iter().map(|it| (it, scan(it, &trace.steps))).collect();
-        let devices =
-            scans.iter().map(|(history, scan)| device(trace, history, scan, &mut sites)).collect();
-        let mut gaps = match trace.capture() {
+        let (sites, meanings) = (Sites::new(trace), Meanings::new(trace));
+        let mut work = Work { sites, meanings, findings: host::find(trace), notes: Vec::new() };
+        let views: Vec<_> =
+            trace.devices.iter().map(|it| View::new(trace, it, &mut work.meanings)).collect();
+        let devices = views.iter().map(|view| work.device(view)).collect();
+        let gaps = match trace.capture() {
             None => Gaps::of_snapshot(trace),
             Some(info) => Gaps::of_capture(trace, info, || {
-                let (history, scan) = scans.iter().max_by_key(|(_, scan)| scan.end.1.requested)?;
-                let state = scan.end.0.state(history);
-                Some((state.usage.requested, holders::of(&state, &mut sites).into_iter().next()))
+                let view = views.iter().max_by_key(|view| view.scan.end.1.requested)?;
+                let (moment, usage) = view.scan.end;
+                let live = view.live_at(moment.ordinal(view.history), &mut work.meanings);
+                let holders = holders::by_line(&live, Some(usage.requested), &mut work.sites);
+                Some((usage.requested, holders.into_iter().next()))
             }),
         };
-        for (history, scan) in scans.iter().filter(|(_, scan)| scan.highest.1 < scan.peak.requested)
-        {
-            gaps.notes.push(format!(
-                "The events at the peak of {} are missing, so the holders shown are those of the \
-                 highest point that is left, {}.",
-                history.device,
-                size::format(scan.highest.1),
-            ));
-        }
 
         let info = trace.capture();
         let text = |value: &String| Some(value.clone()).filter(|it| !it.is_empty());
@@ -57,76 +77,111 @@ impl Summary {
                 .filter_map(axis)
                 .collect(),
         };
-        let reached_step_limit =
-            info.is_some_and(|it| it.ending == Ending::Closed(Outcome::StepLimit));
-        Self { file, devices, gaps, reached_step_limit }
+        Self {
+            file,
+            devices,
+            findings: [work.findings, gaps.findings].concat(),
+            notes: [gaps.notes, work.notes].concat(),
+            pauses: Pauses::of(trace),
+            ending: info.map(|it| it.ending),
+        }
     }
 }
 
-/// The name and the index in `dp=3/4`.
+/// The name and the index in `dp=3/4`. An axis of one place says nothing.
 fn axis(text: &str) -> Option<(String, u32)> {
     let (name, place) = text.rsplit_once('=')?;
-    Some((name.to_owned(), place.split('/').next()?.parse().ok()?))
+    let (index, _) = place.split_once('/').filter(|it| it.1 != "1")?;
+    Some((name.to_owned(), index.parse().ok()?))
 }
 
 fn pid(trace: &Trace) -> Option<u32> {
     trace.capture().map(|it| it.metadata.pid).filter(|&pid| pid != 0)
 }
 
-fn device(
-    trace: &Trace,
-    history: &DeviceTrace,
-    scan: &Scan,
-    sites: &mut Sites<'_>,
-) -> DeviceReport {
-    let (highest, highest_bytes) = scan.highest;
-    let number = |device, key| trace.fact(device, key)?.parse::<u64>().ok();
-    let mut report = DeviceReport {
-        name: trace.fact(Some(history.device), fact::NAME).map(str::to_owned),
-        capacity_bytes: number(Some(history.device), fact::CAPACITY),
-        fit: None,
-        rank: 0,
-        pid: pid(trace),
-        device_type: history.device.kind.name(),
-        device_index: history.device.index,
-        simulated: history.simulated,
-        steps: trace.steps.count(),
-        events: history.event_count(),
-        peak_requested_bytes: scan.peak.requested,
-        peak_reserved_bytes: scan.peak.reserved,
-        peak_step: highest
-            .step(history, &trace.steps)
-            .filter(|_| highest_bytes == scan.peak.requested),
-        final_requested_bytes: scan.end.1.requested,
-        final_reserved_bytes: scan.end.1.reserved,
-        ooms: scan.ooms,
-        last_oom: scan.last_oom.map(|(moment, event)| {
-            let (state, step) = (moment.state(history), moment.step(history, &trace.steps));
-            Oom {
-                bytes: event.size,
-                device_free_bytes: history.device.caches().then_some(event.address),
-                step,
-                site: sites.site(event.stack),
-                survived: step.is_some_and(|step| step <= trace.steps.count()),
-                requested_bytes: state.usage.requested,
-                reserved_bytes: state.usage.reserved,
-                holders: holders::of(&state, sites),
-            }
-        }),
-        timeline: scan.timeline.clone(),
-        holders: holders::of(&highest.state(history), sites),
-    };
-    if let (true, Some(capacity), Some(overhead_bytes)) =
-        (history.simulated, report.capacity_bytes, number(None, fact::OVERHEAD))
-    {
-        let ending = trace.capture().map(|info| info.ending);
-        let came_through =
-            matches!(ending, Some(Ending::Closed(Outcome::Finished | Outcome::StepLimit)));
-        let fits =
-            if report.fatal_oom().is_some() { Some(false) } else { came_through.then_some(true) };
-        let spare_bytes =
-            capacity.saturating_sub(overhead_bytes).saturating_sub(scan.peak.reserved);
-        report.fit = Some(Fit { fits, overhead_bytes, spare_bytes });
+impl Work<'_> {
+    fn device(&mut self, view: &View<'_>) -> DeviceSummary {
+        let Self { sites, meanings, findings, notes } = self;
+        let View { trace, history, scan, .. } = view;
+        let (highest, highest_bytes) = scan.highest;
+        if highest_bytes < scan.peak.requested {
+            notes.push(format!(
+                "The events at the peak of {} are missing, so the holders shown are those of the \
+                 highest point that is left, {}.",
+                history.device,
+                size::format(highest_bytes),
+            ));
+        }
+        if !meanings.has_stacks && trace.capture().is_none() && history.event_count() > 0 {
+            notes.push(
+                "The history has no Python stacks, so nothing has a site. To record them, give \
+                _record_memory_history() stacks=\"python\", or start the job with `memgauge run`."
+                    .into(),
+            );
+        }
+        let (last_oom, oom_finding) =
+            scan.last_oom.map(|it| oom::judge(view, it, sites, meanings)).unzip();
+        let (headroom_bytes, cycles) = (headroom(view), cycles::find(view, sites, meanings));
+        let leaks = leaks::find(view, headroom_bytes, &cycles.stacks, meanings.has_stacks, sites);
+        findings.extend(oom_finding);
+        findings.extend(leaks.leaks.iter().take(LEAK_FINDINGS).map(Leak::finding));
+        findings.extend(cycles.findings);
+        findings.extend(retries::find(view, sites, meanings));
+        notes.extend(cycles.note);
+
+        let live = view.live_at(highest.ordinal(history), meanings);
+        let [kinds, modules, phases] = [Grouping::Kind, Grouping::Module, Grouping::Phase]
+            .map(|by| holders::by_name(&live, highest_bytes, by, sites));
+        let mut report = DeviceReport {
+            name: trace.fact(Some(history.device), fact::NAME).map(str::to_owned),
+            capacity_bytes: view.capacity(),
+            fit: None,
+            rank: 0,
+            pid: pid(trace),
+            device_type: history.device.kind.name(),
+            device_index: history.device.index,
+            simulated: history.simulated,
+            steps: trace.steps.count(),
+            events: history.event_count(),
+            peak_requested_bytes: scan.peak.requested,
+            peak_reserved_bytes: scan.peak.reserved,
+            headroom_bytes,
+            peak_step: highest
+                .step(history, &trace.steps)
+                .filter(|_| highest_bytes == scan.peak.requested),
+            final_requested_bytes: scan.end.1.requested,
+            final_reserved_bytes: scan.end.1.reserved,
+            ooms: scan.ooms,
+            last_oom,
+            timeline: scan.timeline.clone(),
+            holders: holders::by_line(&live, Some(highest_bytes), sites),
+            kinds,
+            kinds_inferred: view.infers_kinds(),
+        };
+        report.fit = fit(view, &report);
+        DeviceSummary { report, modules, phases, leaks }
     }
-    report
+}
+
+/// On the CPU it is what the host had left at the last step.
+fn headroom(view: &View<'_>) -> Option<u64> {
+    let of_host = |name| view.trace.steps.series(None, name)?.values.last().copied();
+    if !view.history.device.caches() {
+        return Some(of_host(stat::HOST_LIMIT)?.saturating_sub(of_host(stat::HOST_USED)?));
+    }
+    let by_capacity = || Some(view.capacity()?.saturating_sub(view.overhead().unwrap_or(0)));
+    Some(view.latest(stat::LIMIT).or_else(by_capacity)?.saturating_sub(view.scan.peak.reserved))
+}
+
+fn fit(view: &View<'_>, report: &DeviceReport) -> Option<Fit> {
+    let (capacity, overhead_bytes) =
+        view.capacity().zip(view.overhead()).filter(|_| report.simulated)?;
+    let ending = view.trace.capture().map(|info| info.ending);
+    let came_through =
+        matches!(ending, Some(Ending::Closed(Outcome::Finished | Outcome::StepLimit)));
+    let fits =
+        if report.fatal_oom().is_some() { Some(false) } else { came_through.then_some(true) };
+    let spare_bytes =
+        capacity.saturating_sub(overhead_bytes).saturating_sub(report.peak_reserved_bytes);
+    Some(Fit { fits, overhead_bytes, spare_bytes })
 }

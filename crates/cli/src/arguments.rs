@@ -8,11 +8,12 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use memgauge_analysis::Grouping;
+use memgauge_policy::gc::Every;
 use memgauge_policy::gpu::{GPUS, Gpu};
 use memgauge_policy::size;
 
-use crate::export;
 use crate::run::{self, Simulation, Target};
+use crate::{check, export};
 
 /// The optimizer's state appears in the first step, the peak in the second, and the third confirms it.
 const DRY_RUN_STEPS: Option<NonZeroU64> = NonZeroU64::new(3);
@@ -70,6 +71,24 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// List the lines whose memory grows from step to step
+    Leaks {
+        /// A snapshot, a capture, or a folder of either
+        path: PathBuf,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Say how two peaks differ, line by line
+    Diff {
+        /// A snapshot, a capture, or a folder of either
+        before: PathBuf,
+        /// Another
+        after: PathBuf,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Hold a run to limits, as a gate in CI: exit 0 if it keeps them, and 1 if not
+    Check(check::Options),
     /// Write a trace in another tool's format
     Export(export::Options),
     /// Say what works in this environment, and why the rest does not
@@ -91,6 +110,9 @@ struct RunArguments {
     /// The folder for the captures, one for each process
     #[arg(long, value_name = "DIR", default_value = "memgauge-out")]
     out: PathBuf,
+    /// Run Python's collector on all ranks together: every N steps, or as `auto` finds best
+    #[arg(long, value_name = "auto|N", value_parser = str::parse::<Every>)]
+    gc: Option<Every>,
     /// End the job after this many steps
     #[arg(long, value_name = "N", value_parser = positive::<NonZeroU64>)]
     steps: Option<NonZeroU64>,
@@ -148,7 +170,7 @@ pub fn parse(mut arguments: Vec<OsString>) -> Result<Command, clap::Error> {
         Some(subcommand) => arguments.split_off(job_start(subcommand, &arguments)),
         None => Vec::new(),
     };
-    let (RunArguments { out, steps, max_size, stacks }, simulation) =
+    let (RunArguments { out, gc, steps, max_size, stacks }, simulation) =
         match Arguments::try_parse_from(arguments)?.command {
             Subcommands::Other(command) => return Ok(command),
             Subcommands::Run(run) => (run, None),
@@ -163,7 +185,7 @@ pub fn parse(mut arguments: Vec<OsString>) -> Result<Command, clap::Error> {
             "name a script, a module or a command to run",
         )
     })?;
-    Ok(Command::Run(run::Options { out, steps, max_size, stacks, target, simulation }))
+    Ok(Command::Run(run::Options { out, gc, steps, max_size, stacks, target, simulation }))
 }
 
 /// Where our options end. All that follows is the job's, exactly as typed, even `--` and `--help`,
@@ -209,9 +231,16 @@ mod tests {
 
     #[test]
     fn a_run_with_no_job_or_a_bad_option_is_refused() {
-        for line in
-            ["run", "run --", "run -m", "run --out", "run --steps 0 t.py", "run --stps 3 t.py"]
-        {
+        for line in [
+            "run",
+            "run --",
+            "run -m",
+            "run --out",
+            "run --steps 0 t.py",
+            "run --gc 0 t.py",
+            "run --gc t.py",
+            "run --stps 3 t.py",
+        ] {
             assert!(parse(words(line)).is_err_and(|error| error.use_stderr()), "{line}");
         }
     }

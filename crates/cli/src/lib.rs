@@ -1,6 +1,7 @@
 //! The `memgauge` command: its arguments, its text, and the supervision of a job.
 
 mod arguments;
+mod check;
 mod doctor;
 mod export;
 mod load;
@@ -12,7 +13,7 @@ use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use arguments::Command;
 pub use load::summarise;
 use memgauge_analysis::Run;
@@ -49,6 +50,20 @@ fn dispatch(command: Command, python: Option<Python>) -> Result<u8> {
             true => json(&run.peak(by)),
             false => Ok(text::peak(run, by)),
         }),
+        Command::Leaks { path, format } => answer(&[path], |run| match format.json {
+            true => json(&run.leaks()),
+            false => Ok(text::leaks(&run.leaks())),
+        }),
+        Command::Diff { before, after, format } => {
+            let runs = [before, after].map(|path| load::with_progress(Selection::of(&[path])));
+            runs.iter().for_each(complain);
+            if !runs.iter().any(Run::is_empty) {
+                let diff = runs[0].diff(&runs[1]).context(text::NOTHING_TO_COMPARE)?;
+                print(&if format.json { json(&diff)? } else { text::diff(&diff) })?;
+            }
+            Ok(if runs.iter().all(|it| it.unreadable.is_empty()) { 0 } else { EXIT_BAD_INPUT })
+        }
+        Command::Check(options) => check::run(options),
         Command::Export(options) => export::run(options),
         Command::Doctor { format } => {
             let checkup = doctor::examine(Python::or_find(python));

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use memgauge_policy::metrics::Host;
-use procfs::process::{Process, all_processes};
-use procfs::{Current, Meminfo};
+use procfs::process::{Process, StatM, all_processes};
+use procfs::{Current, FromRead, Meminfo};
 
 use crate::cgroup::{self, Limit};
 
@@ -30,6 +30,12 @@ pub fn read_sizes(host: &mut Host) {
     let workers: Vec<_> = workers(process.pid).iter().filter_map(proportional_size).collect();
     host.process = proportional_size(&process);
     (host.workers, host.worker_count) = (Some(workers.iter().sum()), Some(workers.len() as u64));
+}
+
+/// What is resident, less files and shared memory. This is quick enough for every step.
+pub fn private_bytes() -> Option<u64> {
+    let pages = StatM::from_file("/proc/self/statm").ok()?;
+    Some(pages.resident.saturating_sub(pages.shared) * procfs::page_size())
 }
 
 /// Shared pages count by their share, so the sizes of forked processes can be added up.

@@ -5,3 +5,7 @@ use memgauge_policy::metrics::Host;
 pub fn read_limit(_: &mut Host) {}
 
 pub fn read_sizes(_: &mut Host) {}
+
+pub fn private_bytes() -> Option<u64> {
+    None
+}

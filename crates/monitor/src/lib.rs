@@ -14,6 +14,16 @@ pub use step::{DeviceFacts, Monitor, Step, lead_device};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use memgauge_policy::gc::Memory;
+
+/// What the collector's budget is held against.
+pub fn memory() -> Memory {
+    Memory {
+        process: host::private_bytes().unwrap_or(0),
+        tensors: memgauge_recorder::tensor_bytes(),
+    }
+}
+
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

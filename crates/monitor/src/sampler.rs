@@ -12,7 +12,8 @@ use crate::{host, lock};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
-/// Reading a process's share of its pages walks them all. We rest this many times as long.
+/// Reading a process's share of its pages walks them all. We rest this many times as long,
+/// but less after the first few, so that a short job has some to compare.
 const REST: u32 = 300;
 const MAX_REST: Duration = Duration::from_secs(30);
 
@@ -103,7 +104,7 @@ impl Drop for Sampler {
 static NVML: OnceLock<Option<Nvml>> = OnceLock::new();
 
 fn sample(shared: &Shared) {
-    let (mut host, mut sizes_are_due) = (Host::default(), Instant::now());
+    let (mut host, mut sizes_are_due, mut readings) = (Host::default(), Instant::now(), 0);
     while !lock(&shared.state).stop {
         let wanted = lock(&shared.state).wanted.clone();
         if let Some((index, uuid)) = wanted {
@@ -115,9 +116,12 @@ fn sample(shared: &Shared) {
         let start = Instant::now();
         if start >= sizes_are_due {
             host::read_sizes(&mut host);
-            sizes_are_due = start + (start.elapsed() * REST).clamp(INTERVAL, MAX_REST);
+            readings += 1;
+            let rest = start.elapsed() * REST.min(readings * 10);
+            sizes_are_due = start + rest.min(MAX_REST);
         }
         shared.change(|state| state.host = Some(host));
-        shared.wait(INTERVAL, |state| state.stop || !state.has_tried_gpu());
+        let interval = INTERVAL.min(Duration::from_millis(100) * readings);
+        shared.wait(interval, |state| state.stop || !state.has_tried_gpu());
     }
 }

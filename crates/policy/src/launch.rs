@@ -12,6 +12,8 @@ pub mod variable {
     pub const STEPS: &str = "MEMGAUGE_RUN_STEPS";
     /// Set to `all` if C++ frames are wanted.
     pub const STACKS: &str = "MEMGAUGE_RUN_STACKS";
+    /// The value of `--gc`, or nothing.
+    pub const GC: &str = "MEMGAUGE_RUN_GC";
     /// In a dry run, a folder for what must not reach the user's own. `sitecustomize` reads it.
     pub const SCRATCH: &str = "MEMGAUGE_RUN_SCRATCH";
     /// The [`super::identity`] of the nearest ancestor that took it for its own.

@@ -2,7 +2,10 @@
 
 pub mod aggregate;
 pub mod checkpoint;
+pub mod cycles;
+pub mod gc;
 pub mod gpu;
+pub mod growth;
 pub mod launch;
 pub mod metrics;
 pub mod size;

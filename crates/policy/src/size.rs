@@ -75,6 +75,14 @@ pub fn format(bytes: u64) -> String {
     format!("{value:.decimals$} {unit}")
 }
 
+/// `1,234,567`.
+pub fn grouped(count: u64) -> String {
+    match count {
+        0..1000 => count.to_string(),
+        _ => format!("{},{:03}", grouped(count / 1000), count % 1000),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use memgauge_analysis::Grouping;
+use memgauge_analysis::{Grouping, Limits};
 use memgauge_cli::text;
 use memgauge_input::Selection;
 use pyo3::exceptions::PyValueError;
@@ -31,6 +31,30 @@ impl Run {
             ))
         })?;
         Ok((json(serde_json::to_string(&self.0.peak(by)))?, text::plain(&text::peak(&self.0, by))))
+    }
+
+    fn leaks(&self) -> PyResult<(String, String)> {
+        let leaks = self.0.leaks();
+        Ok((json(serde_json::to_string(&leaks))?, text::plain(&text::leaks(&leaks))))
+    }
+
+    fn diff(&self, later: &Self) -> PyResult<(String, String)> {
+        let diff =
+            self.0.diff(&later.0).ok_or_else(|| PyValueError::new_err(text::NOTHING_TO_COMPARE))?;
+        Ok((json(serde_json::to_string(&diff))?, text::plain(&text::diff(&diff))))
+    }
+
+    fn check(
+        &self,
+        max_peak: Option<u64>,
+        max_reserved: Option<u64>,
+        baseline: Option<&Self>,
+        tolerance: Option<u64>,
+        no_leaks: bool,
+    ) -> PyResult<(String, String)> {
+        let baseline = baseline.map(|it| (&it.0, tolerance));
+        let check = self.0.check(Limits { max_peak, max_reserved, baseline, no_leaks });
+        Ok((json(serde_json::to_string(&check))?, text::plain(&text::check(&check))))
     }
 }
 

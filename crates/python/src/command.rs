@@ -22,6 +22,8 @@ pub struct Launch {
     /// 0 for no limit.
     steps: u64,
     cpp_stacks: bool,
+    /// `auto`, a number, or nothing.
+    gc: String,
     /// The variable to set, with its value, so that helpers do not take this process's rank.
     claim: (&'static str, String),
 }
@@ -34,6 +36,7 @@ pub fn claim_launch() -> Option<Launch> {
         size_cap: environment(variable::MAX_SIZE)?.parse().ok()?,
         steps: environment(variable::STEPS)?.parse().ok()?,
         cpp_stacks: environment(variable::STACKS)? == "all",
+        gc: environment(variable::GC).unwrap_or_default(),
         claim: (variable::CLAIMED, launch::identity(&environment)),
     })
 }

@@ -2,12 +2,15 @@
 
 mod accelerators;
 mod answers;
+mod census;
 mod checkpoints;
+mod collections;
 mod command;
 mod inspect;
 mod monitor;
 mod proofs;
 mod recording;
+mod schedule;
 mod windows;
 
 use pyo3::prelude::*;
@@ -24,9 +27,13 @@ mod _native {
     #[pymodule_export]
     use super::answers::{Run, load};
     #[pymodule_export]
+    use super::census::{HolderSearch, label};
+    #[pymodule_export]
     use super::checkpoints::{
         is_checkpoint_companion, is_checkpoint_folder, is_weights, may_be_weights,
     };
+    #[pymodule_export]
+    use super::collections::GcListener;
     #[pymodule_export]
     use super::command::{claim_launch, main};
     #[pymodule_export]
@@ -37,14 +44,20 @@ mod _native {
     use super::proofs::{instances_of, prove_cpu_hooks, prove_stacks, same_allocator};
     #[pymodule_export]
     use super::recording::{
-        Recording, count_cpu_tensors, is_listening, on_gc, parse_size_cap, set_rank, shut_down,
-        warn_once,
+        Recording, count_cpu_tensors, is_listening, parse_size, parse_size_cap, set_rank,
+        shut_down, warn_once,
     };
+    #[pymodule_export]
+    use super::schedule::{GcSchedule, Thaw};
     #[pymodule_export]
     use super::windows::{Dumper, OomDumps, Window, unused_name};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+    #[pymodule_export]
+    const DEFAULT_GC_BUDGET: &str = memgauge_policy::gc::DEFAULT_BUDGET;
+    #[pymodule_export]
+    const ENOUGH_GARBAGE: u64 = memgauge_policy::cycles::ENOUGH_BYTES;
     #[pymodule_export]
     const MAX_METRICS: usize = memgauge_policy::aggregate::SLOTS;
     #[pymodule_export]

@@ -8,7 +8,6 @@ use memgauge_recorder::{self as recorder, Options, RecordingId};
 use memgauge_trace::{Metadata, Outcome, Rank};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
 
 pub fn environment(name: &str) -> Option<String> {
     std::env::var(name).ok()
@@ -68,6 +67,10 @@ impl Recording {
         cpu.map(|it| (it.usage.requested, it.totals.peak.requested)).unwrap_or_default()
     }
 
+    fn has_memory(&self) -> bool {
+        !recorder::standings(self.0).is_empty()
+    }
+
     fn ooms(&self) -> u64 {
         recorder::standings(self.0).iter().map(|it| it.ooms).sum()
     }
@@ -97,19 +100,6 @@ impl Recording {
     }
 }
 
-/// An entry of `gc.callbacks`. Being native, it adds no frame and little time to a collection.
-#[pyfunction]
-pub fn on_gc(phase: &str, info: &Bound<'_, PyDict>) {
-    if phase == "start" {
-        return recorder::gc_started();
-    }
-    let number = |key| info.get_item(key).ok().flatten().and_then(|it| it.extract::<u64>().ok());
-    recorder::gc_finished(
-        number("generation").unwrap_or(0) as u8,
-        number("collected").unwrap_or(0),
-    );
-}
-
 #[pyfunction]
 pub fn set_rank(rank: u32, world_size: u32) {
     recorder::set_rank(Rank { rank, world_size: Some(world_size) });
@@ -118,6 +108,11 @@ pub fn set_rank(rank: u32, world_size: u32) {
 #[pyfunction]
 pub fn count_cpu_tensors(live: Vec<(u64, u64)>) {
     recorder::count_cpu_tensors(&live);
+}
+
+#[pyfunction]
+pub fn parse_size(text: &str) -> PyResult<u64> {
+    size::parse(text).map_err(|error| PyValueError::new_err(error.to_string()))
 }
 
 #[pyfunction]

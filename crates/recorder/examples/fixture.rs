@@ -5,8 +5,8 @@
 use memgauge_recorder::writer::{Destination, Settings, Writer};
 use memgauge_trace::capture::StepRecord;
 use memgauge_trace::{
-    Action, Device, DeviceKind, Event, FrameView, GcPause, Lane, Metadata, Outcome, Rank, StackId,
-    State, fact,
+    Action, Device, DeviceKind, Event, FrameView, GcPause, Lane, Metadata, Outcome, Rank, Role,
+    StackId, State, fact,
 };
 
 const GPU: Device = Device { kind: DeviceKind::Cuda, index: 1 };
@@ -38,6 +38,8 @@ fn main() -> std::io::Result<()> {
     state.blocks.values_mut().for_each(|block| block.inherited = true);
     writer.add_device(GPU, true, state);
     writer.set_fact(Some(GPU), fact::NAME, "Some GPU");
+    writer.set_fact(None, "holder/1", "`losses`, a list in train.py");
+    writer.set_fact(None, "cycle/1", "`Model.owner -> Model`, holding `.hidden`");
 
     for number in 1..=40 {
         let stacks = writer.stacks();
@@ -57,11 +59,21 @@ fn main() -> std::io::Result<()> {
             Action::FreeCompleted,
             Action::SegmentUnmap,
         ] {
+            if action == Action::FreeRequested {
+                writer.collected(GPU, 1);
+            }
             writer.event(GPU, event(action, address, size, stack));
         }
         writer.event(Device::CPU, event(Action::Alloc, number * 4096, 1000, stack));
+        writer.label(Device::CPU, number * 4096, Role::Held, "1");
         let start_us = event(Action::Snapshot, 0, 0, stack).time_us;
-        writer.gc_pause(GcPause { start_us, duration_us: 2, generation: 0, collected: number });
+        writer.gc_pause(GcPause {
+            start_us,
+            duration_us: 2,
+            generation: 0,
+            collected: number,
+            asked: false,
+        });
         writer.step(StepRecord { number, time_us: start_us + 2, manual: true }, |_| Vec::new());
     }
     writer.event(GPU, event(Action::Oom, 5 * MIB, 900 * MIB, StackId::EMPTY));

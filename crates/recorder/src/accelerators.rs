@@ -1,6 +1,8 @@
 //! A recording's accelerators: their state from PyTorch's snapshots, and their events from either
 //! the native tracker or those snapshots' histories.
 
+use std::ops::RangeInclusive;
+
 use foldhash::HashMap;
 use memgauge_trace::{
     Action, Device, DeviceKind, DeviceTrace, Event, LaneId, StackId, Start, State, Trace, fact,
@@ -32,10 +34,11 @@ impl Recording {
             return;
         }
         let stack = match action {
-            Action::Alloc | Action::SegmentAlloc | Action::SegmentMap | Action::Oom => {
-                source.stack(&mut self.walker, writer)
+            Action::FreeRequested | Action::FreeCompleted | Action::Snapshot | Action::Annotate => {
+                StackId::EMPTY
             }
-            _ => StackId::EMPTY,
+            // That of a segment's release tells a retry from the job's own `empty_cache()`.
+            _ => source.stack(&mut self.walker, writer),
         };
         let lane = writer.lanes().intern(lane);
         writer.event(device, Event { stack, lane, ..bare_event(action, address, size, time_us) });
@@ -56,6 +59,8 @@ impl Recording {
             writer: &mut self.writer,
             stretch: 0,
             stacks: HashMap::default(),
+            pauses: std::mem::take(&mut self.unmatched_pauses),
+            collected: &mut self.collected_late,
         };
         for history in &snapshot.devices {
             let device = Device { kind: feed.kind, ..history.device };
@@ -92,6 +97,9 @@ struct Import<'a> {
     /// The stretch that `stacks` holds for.
     stretch: u32,
     stacks: HashMap<StackId, StackId>,
+    /// The collector's, in order, and the count of the bytes freed during them.
+    pauses: Vec<RangeInclusive<u64>>,
+    collected: &'a mut u64,
 }
 
 impl Import<'_> {
@@ -138,6 +146,13 @@ impl Import<'_> {
             for event in stretch.events.iter().filter(|it| it.action != Action::Snapshot) {
                 admit(self.writer, device, event.action, simulated);
                 let time_us = if event.time_us == 0 { now_us } else { event.time_us };
+                let pause = self.pauses.partition_point(|it| *it.end() < event.time_us);
+                if event.action == Action::FreeRequested
+                    && self.pauses.get(pause).is_some_and(|it| it.contains(&event.time_us))
+                {
+                    self.writer.collected(device, 0);
+                    *self.collected += event.size;
+                }
                 let (stack, lane) = (self.stack(event.stack), self.lane(event.lane));
                 self.writer.event(device, Event { stack, lane, time_us, ..event });
             }

@@ -6,9 +6,10 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use memgauge_trace::{Action, Device, DeviceKind, GcPause, Lane, Outcome, Rank, Trace, Usage};
+use memgauge_trace::{Action, Device, DeviceKind, Lane, Outcome, Rank, Role, Trace, Usage};
 
 use crate::clock::QuickClock;
+use crate::collection::Collection;
 use crate::native::{self, Autograd, Redirects};
 use crate::recording::{Options, Recording, bare_event};
 use crate::stacks::StackSource;
@@ -23,7 +24,7 @@ static HUB: Mutex<Hub> = Mutex::new(Hub {
     cuda_events: 0,
     cpu_hooks: None,
     overheard: None,
-    gc_start_us: None,
+    collection: None,
     ended: false,
 });
 
@@ -45,7 +46,7 @@ pub struct CudaEvent {
 }
 
 pub struct Hub {
-    recordings: Vec<(RecordingId, Recording)>,
+    pub recordings: Vec<(RecordingId, Recording)>,
     next_id: u64,
     stacks: StackSource,
     clock: QuickClock,
@@ -55,7 +56,7 @@ pub struct Hub {
     cpu_hooks: Option<Redirects>,
     /// What the hooks hear during their proof.
     overheard: Option<Vec<(Action, u64, u64)>>,
-    gc_start_us: Option<u64>,
+    pub collection: Option<Collection>,
     /// Whether recording has ended for good.
     ended: bool,
 }
@@ -99,6 +100,9 @@ impl Hub {
         if let Some(overheard) = &mut self.overheard {
             return overheard.push((action, address, size));
         }
+        if let (Some(collection), Action::FreeCompleted) = (&mut self.collection, action) {
+            collection.note_free(self.recordings.iter_mut().map(|it| &mut it.1), address, None);
+        }
         let event = bare_event(action, address, size, self.clock.now_us());
         for (_, recording) in &mut self.recordings {
             recording.cpu_event(Some(&mut self.stacks), event);
@@ -108,6 +112,10 @@ impl Hub {
     #[inline(always)]
     pub fn cuda_event(&mut self, event: CudaEvent) {
         self.cuda_events += u64::from(event.action != Action::Snapshot);
+        if let Some(collection) = &mut self.collection {
+            let recordings = self.recordings.iter_mut().map(|it| &mut it.1);
+            collection.note_free(recordings, event.address, Some(event));
+        }
         // A free is nearly always completed in the call that requests it. If it is late, the
         // allocation that notices it follows at once, with the true time.
         let time_us = match event.action {
@@ -135,7 +143,7 @@ impl Hub {
     /// Lets go of the recordings without writing to them, as a forked child must.
     pub fn abandon(&mut self) {
         self.recordings.drain(..).for_each(|(_, recording)| recording.writer.abandon());
-        self.overheard = None;
+        (self.overheard, self.collection) = (None, None);
     }
 
     fn recording(&mut self, id: RecordingId) -> Option<&mut Recording> {
@@ -154,6 +162,7 @@ impl Hub {
         let wanted = !self.ended && (!self.recordings.is_empty() || self.overheard.is_some());
         LISTENING.store(wanted, Relaxed);
         self.stacks.set_installed(wanted);
+        self.collection.take_if(|_| !wanted);
         if let Some(hooks) = &mut self.cpu_hooks {
             hooks.set_installed(wanted);
         }
@@ -254,6 +263,21 @@ pub fn standings(id: RecordingId) -> Vec<Standing> {
     standings.flatten().unwrap_or_default()
 }
 
+/// The bytes in tensors on the CPU and on accelerators, as far as they are being counted.
+pub fn tensor_bytes() -> [u64; 2] {
+    let mut most = [0; 2];
+    while_listening(|hub| {
+        for (_, recording) in &mut hub.recordings {
+            let mut sums = [0; 2];
+            for it in recording.writer.standings() {
+                sums[usize::from(it.device.caches())] += it.usage.requested;
+            }
+            most = [0, 1].map(|at| most[at].max(sums[at]));
+        }
+    });
+    most
+}
+
 /// How many steps a recording has finished.
 pub fn steps(id: RecordingId) -> u64 {
     lock().recording(id).map_or(0, |it| it.steps)
@@ -321,21 +345,18 @@ pub fn set_fact(device: Option<Device>, key: &str, value: &str) {
     });
 }
 
+/// Notes in each capture what some live blocks are, each by its device and address.
+pub fn label(labels: &[(Device, u64, Role, String)]) {
+    while_listening(|hub| {
+        for (_, recording) in hub.recordings.iter_mut().filter(|it| it.1.writer.path().is_some()) {
+            for (device, address, role, text) in labels {
+                recording.writer.label(*device, *address, *role, text);
+            }
+        }
+    });
+}
+
 /// Notes the process's rank.
 pub fn set_rank(rank: Rank) {
     while_listening(|hub| hub.recordings.iter_mut().for_each(|(_, it)| it.writer.set_rank(rank)));
-}
-
-/// Python's collector is starting.
-pub fn gc_started() {
-    while_listening(|hub| hub.gc_start_us = Some(now_us()));
-}
-
-/// Python's collector has finished.
-pub fn gc_finished(generation: u8, collected: u64) {
-    while_listening(|hub| {
-        let Some(start_us) = hub.gc_start_us.take() else { return };
-        let pause = GcPause { start_us, duration_us: now_us() - start_us, generation, collected };
-        hub.recordings.iter_mut().for_each(|(_, recording)| recording.writer.gc_pause(pause));
-    });
 }

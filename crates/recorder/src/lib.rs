@@ -9,6 +9,7 @@
 
 mod accelerators;
 mod clock;
+mod collection;
 mod fault;
 #[cfg(unix)]
 mod fork;
@@ -25,14 +26,15 @@ pub mod writer;
 
 pub use accelerators::Feed;
 pub use clock::now_us;
+pub use collection::{Suspects, gc_finished, gc_started};
 pub use hub::{
-    RecordingId, count_cpu_tensors, cuda_events_heard, cuda_usage, gc_finished, gc_started,
-    history, is_listening, path, prove_cpu_hooks, prove_stacks, set_fact, set_rank, shut_down,
-    standings, start, step, steps, stop, take_snapshot,
+    RecordingId, count_cpu_tensors, cuda_events_heard, cuda_usage, history, is_listening, label,
+    path, prove_cpu_hooks, prove_stacks, set_fact, set_rank, shut_down, standings, start, step,
+    steps, stop, take_snapshot, tensor_bytes,
 };
 pub use native::{attach_cuda_tracker, same_allocator};
 pub use recording::Options;
-pub use reserve::Allocator;
+pub use reserve::{Allocator, return_free_memory};
 pub use signals::{Trap, spawn_thread};
 pub use warn::warn_once;
 

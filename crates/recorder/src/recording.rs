@@ -1,6 +1,7 @@
 //! One open recording: a writer, and what it takes to turn a hook's few words into its events.
 
 use std::io;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use foldhash::HashMap;
@@ -29,6 +30,10 @@ pub struct Recording {
     /// The one among them that the tracker serves.
     pub native_feed: Option<Feed>,
     pub only_counts: bool,
+    /// The collector's pauses since PyTorch's history was last read, in microseconds.
+    pub unmatched_pauses: Vec<RangeInclusive<u64>>,
+    /// The bytes that the history shows to have been freed during such pauses.
+    pub collected_late: u64,
     /// By address, as a free on the CPU comes with no size.
     cpu_sizes: HashMap<u64, u64>,
     pub steps: u64,
@@ -52,6 +57,8 @@ impl Recording {
             feeds: Vec::new(),
             native_feed: None,
             only_counts,
+            unmatched_pauses: Vec::new(),
+            collected_late: 0,
             cpu_sizes,
             steps: 0,
             manual_steps: false,
@@ -75,6 +82,10 @@ impl Recording {
             let stack = source.map(|it| it.stack(&mut self.walker, writer)).unwrap_or_default();
             writer.event(Device::CPU, Event { stack, ..event });
         }
+    }
+
+    pub fn cpu_size(&self, address: u64) -> Option<u64> {
+        self.cpu_sizes.get(&address).copied()
     }
 
     pub fn count_cpu_tensors(&mut self, live: &[(u64, u64)], time_us: u64) {

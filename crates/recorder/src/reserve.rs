@@ -86,3 +86,12 @@ unsafe impl GlobalAlloc for Allocator {
         }
     }
 }
+
+/// Has the C library give its free pages back, so that what is resident is what is in use.
+pub fn return_free_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it may be called at any time, from any thread.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

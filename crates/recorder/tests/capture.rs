@@ -271,7 +271,13 @@ fn the_first_marked_step_supersedes_the_inferred_ones() {
     let mut job = Job::new(SMALL_CAP);
     job.step(3, 100);
     job.step(1, 100);
-    job.writer.gc_pause(GcPause { start_us: 5, duration_us: 40, generation: 2, collected: 9 });
+    job.writer.gc_pause(GcPause {
+        start_us: 5,
+        duration_us: 40,
+        generation: 2,
+        collected: 9,
+        asked: false,
+    });
     job.writer.step(StepRecord { number: 1, time_us: 50, manual: true }, |_| Vec::new());
     job.writer.set_rank(Rank { rank: 3, world_size: Some(8) });
     let trace = read(&job.close().0);

@@ -62,7 +62,8 @@ pub fn rewind(device: Device, dump: Dump) -> DeviceTrace {
         _ => Start::Whole,
     };
     let stretches = vec![Stretch { first_ordinal: 0, start: state, events }];
-    DeviceTrace { device, simulated: false, start, earlier: Totals::default(), stretches }
+    let (earlier, collected, labels) = (Totals::default(), Vec::new(), Vec::new());
+    DeviceTrace { device, simulated: false, start, earlier, stretches, collected, labels }
 }
 
 /// Whether the history was recorded with `skip_actions=["free_completed"]`.

@@ -18,7 +18,8 @@ pub use stacks::{Frame, FrameId, FrameKind, FrameView, StackId, Stacks, StringId
 pub use state::{Block, Segment, Segments, State, Usage};
 pub use steps::{GcPause, Series, Steps, stat};
 pub use trace::{
-    CaptureInfo, DeviceTrace, Ending, Origin, Outcome, Start, Stretch, Totals, Trace, fact,
+    CaptureInfo, Collected, DeviceTrace, Ending, Label, Origin, Outcome, Role, Start, Stretch,
+    Totals, Trace, fact,
 };
 
 /// An insertion-ordered set whose indices serve as handles.

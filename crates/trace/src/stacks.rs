@@ -170,6 +170,11 @@ impl Stacks {
         self.walk(stack).map(|id| self.frame(id))
     }
 
+    /// Every frame that any stack has.
+    pub fn all_frames(&self) -> impl Iterator<Item = FrameView<'_>> {
+        (0..self.frames.len() as u32).map(|id| self.frame(FrameId(id)))
+    }
+
     /// Every name, in the order of first use.
     pub fn strings(&self) -> impl Iterator<Item = &str> {
         self.strings.iter().map(|text| &**text)

@@ -121,6 +121,8 @@ pub struct GcPause {
     pub generation: u8,
     /// How many objects it freed.
     pub collected: u64,
+    /// Whether it was called for, and not automatic. This is told only of full collections.
+    pub asked: bool,
 }
 
 #[cfg(test)]

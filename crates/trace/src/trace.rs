@@ -16,6 +16,12 @@ pub mod fact {
     pub const ALLOCATOR_SETTINGS: &str = "allocator_settings";
     /// The rank's place on each axis of the device mesh, like `pp=0/2 dp=3/4`.
     pub const MESH: &str = "mesh";
+    /// The interval at which memgauge ran the collector: `auto` or a number of steps.
+    pub const GC: &str = "gc";
+    /// Starts the key of a reference cycle in words. Its number, from 1, follows.
+    pub const CYCLE_PREFIX: &str = "cycle/";
+    /// Starts the key of a variable that keeps gaining tensors, in words. Its number follows.
+    pub const HOLDER_PREFIX: &str = "holder/";
     /// Why events are missing, where a peak may be missing with them.
     pub const GAP: &str = "gap";
     /// Starts the key of each sentence that is meant for the report.
@@ -146,6 +152,46 @@ pub struct DeviceTrace {
     pub earlier: Totals,
     /// The history that was kept, oldest first. There is at least one stretch.
     pub stretches: Vec<Stretch>,
+    /// The frees that Python's collector caused, oldest first.
+    pub collected: Vec<Collected>,
+    /// What the job's own objects said of some blocks, oldest first.
+    pub labels: Vec<Label>,
+}
+
+coded_enum! {
+    /// What a labelled block is.
+    pub enum Role {
+        /// A parameter. The label's text names its module.
+        Parameter = 0,
+        /// The gradient of one.
+        Gradient = 1,
+        /// An optimizer's state for one.
+        OptimizerState = 2,
+        /// In something that keeps growing. The text is the number of that holder among the facts.
+        Held = 3,
+    }
+}
+
+/// A word on the block that was live at an address.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Label {
+    /// How many events the device had before it.
+    pub ordinal: u64,
+    /// The block.
+    pub address: u64,
+    /// What it is.
+    pub role: Role,
+    /// See [`Role`].
+    pub text: String,
+}
+
+/// A free that Python's collector caused, so that only a reference cycle had kept the block.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Collected {
+    /// How many events the device had before it.
+    pub ordinal: u64,
+    /// The number of the cycle among the facts, or 0 if it was not looked at.
+    pub cycle: u8,
 }
 
 impl DeviceTrace {

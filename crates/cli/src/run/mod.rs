@@ -14,6 +14,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
 use memgauge_input::Selection;
+use memgauge_policy::gc::Every;
 use memgauge_policy::launch::variable;
 
 pub use self::simulation::Simulation;
@@ -22,6 +23,7 @@ use crate::{Python, complain, load, print, say, text};
 #[derive(Debug)]
 pub struct Options {
     pub out: PathBuf,
+    pub gc: Option<Every>,
     pub steps: Option<NonZeroU64>,
     pub max_size: u64,
     /// `python`, or `all` for C++ frames too.
@@ -91,6 +93,7 @@ pub fn run(options: Options, python: &Python) -> Result<u8> {
     let scratch =
         options.simulation.as_ref().map(|it| it.prepare(&mut command, python)).transpose()?;
     command
+        .env(variable::GC, options.gc.map(|it| it.to_string()).unwrap_or_default())
         .env(variable::STACKS, &options.stacks)
         .env(
             variable::OUT,

@@ -1,18 +1,24 @@
 //! The table of who holds the memory.
 
-use memgauge_analysis::{Attribution, Holder, Site};
+use memgauge_analysis::{Attribution, Holder, Kind, Site};
 use memgauge_policy::size;
 use textwrap::core::display_width;
 
-use super::layout::{ACCENT, DIM, WIDTH, clean, clip, counted, number, paint, table};
+use super::layout::{ACCENT, BOLD, DIM, WIDTH, clean, clip, counted, number, paint, table};
+
+/// How many sites are shown of a module, a kind or a phase.
+const GROUP_SITES: usize = 3;
 
 /// The first `limit` holders, then one row for the rest, which are each called `noun`.
 pub fn holders(all: &[Holder], limit: usize, noun: &str, with_blocks: bool) -> String {
     // A row for the rest would take the place of the one holder that it stands for.
     let (shown, rest) = all.split_at(if all.len() <= limit + 1 { all.len() } else { limit });
     let total = sum(all, |it| it.bytes);
-    let files: Vec<_> =
-        shown.iter().filter_map(|it| Some(it.site.as_ref()?.file.as_str())).collect();
+    let files: Vec<_> = shown
+        .iter()
+        .flat_map(|it| it.inside.iter().chain([it]))
+        .filter_map(|it| Some(it.site.as_ref()?.file.as_str()))
+        .collect();
     let figures = |bytes: u64, blocks: u64| {
         let share = bytes as f64 / total.max(1) as f64 * 100.0;
         let share = if share < 0.5 { "<1%".to_owned() } else { format!("{share:.0}%") };
@@ -22,16 +28,18 @@ pub fn holders(all: &[Holder], limit: usize, noun: &str, with_blocks: bool) -> S
 
     let row = |holder: &Holder, indent: &str| {
         let mut row = figures(holder.bytes, holder.blocks);
-        match &holder.site {
-            Some(site) => row.extend([
+        let kind = holder.kind.filter(|&it| it != Kind::BeforeRecording).map_or("", Kind::name);
+        match (&holder.site, &holder.name) {
+            (Some(site), _) => row.extend([
+                kind.replace('_', " "),
                 format!(
                     "{indent}{}",
                     paint(if indent.is_empty() { ACCENT } else { DIM }, &place(site, &files))
                 ),
-                clip(site.function.as_deref().unwrap_or_default(), 32),
-                site.code.clone().unwrap_or_default(),
+                site.code.clone().or(site.function.clone()).unwrap_or_default(),
             ]),
-            None => row.push(paint(DIM, explanation(holder.attribution))),
+            (_, Some(name)) => row.push(paint(BOLD, &clip(&group_name(name), 60))),
+            _ => row.push(paint(DIM, explanation(holder.attribution))),
         }
         row
     };
@@ -39,11 +47,17 @@ pub fn holders(all: &[Holder], limit: usize, noun: &str, with_blocks: bool) -> S
     for holder in shown {
         rows.push(row(holder, ""));
         // One line that holds most of the memory, like `trainer.train()`, tells little by itself.
-        if holder.bytes > total / 2 && holder.inside.len() > 1 {
-            rows.extend(
-                holder.inside.iter().take(limit.saturating_sub(3)).map(|inner| row(inner, "└ ")),
-            );
-        }
+        let inside = match holder.name {
+            Some(_)
+                if holder.bytes > total / 50
+                    && holder.inside.iter().any(|it| it.site.is_some()) =>
+            {
+                GROUP_SITES
+            }
+            None if holder.bytes > total / 2 && holder.inside.len() > 1 => limit.saturating_sub(3),
+            _ => 0,
+        };
+        rows.extend(holder.inside.iter().take(inside).map(|inner| row(inner, "└ ")));
     }
     // The line of code gets whatever room the other columns leave.
     let code = if with_blocks { 5 } else { 4 };
@@ -66,6 +80,12 @@ pub fn holders(all: &[Holder], limit: usize, noun: &str, with_blocks: bool) -> S
     table(rows, if with_blocks { &[0, 1, 2] } else { &[0, 1] })
 }
 
+/// A module's name is the user's own, and stays as it is.
+fn group_name(name: &str) -> String {
+    let ours = [Kind::OptimizerState.name(), Kind::BeforeRecording.name(), "no_module"];
+    if ours.contains(&name) { name.replace('_', " ") } else { name.to_owned() }
+}
+
 fn sum(holders: &[Holder], of: fn(&Holder) -> u64) -> u64 {
     holders.iter().map(of).fold(0, u64::saturating_add)
 }
@@ -74,9 +94,7 @@ fn explanation(attribution: Attribution) -> &'static str {
     match attribution {
         Attribution::BeforeHistory => "allocated before recording, or before its oldest event",
         Attribution::Unlisted => "small blocks that the size cap left unlisted",
-        Attribution::Site | Attribution::NoStack => {
-            "no Python stack (on a GPU, mostly the backward pass)"
-        }
+        _ => "no Python stack (on a GPU, mostly the backward pass)",
     }
 }
 

@@ -45,6 +45,11 @@ pub fn paragraph(text: &str) -> String {
     textwrap::fill(text, options.word_splitter(textwrap::WordSplitter::NoHyphenation)) + "\n"
 }
 
+/// The sections that are not empty, with a blank line between them.
+pub fn join(sections: impl IntoIterator<Item = String>) -> String {
+    sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n")
+}
+
 /// Indented columns, of which those at `right` are aligned to the right. The last cell of a row
 /// may run on under the columns that the row lacks.
 pub fn table(rows: Vec<Vec<String>>, right: &[usize]) -> String {
@@ -70,7 +75,7 @@ pub fn table(rows: Vec<Vec<String>>, right: &[usize]) -> String {
 
 /// `1,234,567`.
 pub fn number(value: u64) -> String {
-    indicatif::HumanCount(value).to_string()
+    memgauge_policy::size::grouped(value)
 }
 
 /// `1 step`, `1,200 steps`.

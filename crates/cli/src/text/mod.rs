@@ -1,13 +1,19 @@
 //! Answers as text. It carries colour codes, which are taken out unless it goes to a terminal.
 
+mod compare;
+mod findings;
 mod holders;
 mod layout;
+mod leaks;
+mod ranks;
 mod report;
 
 use std::path::PathBuf;
 
+pub use compare::{NOTHING_TO_COMPARE, check, diff};
 pub(crate) use layout::clean;
 use layout::{BAD, BOLD, DIM, GOOD, paint, table};
+pub use leaks::leaks;
 use memgauge_analysis::Run;
 pub use report::{peak, report};
 
@@ -29,7 +35,8 @@ pub(crate) fn next_step(run: &Run, paths: &[PathBuf]) -> String {
     if !path.chars().all(|c| c.is_alphanumeric() || "/._-+=:,@".contains(c)) {
         path = format!("'{}'", path.replace('\'', r"'\''"));
     }
-    format!("\n{} memgauge peak {path}\n", paint(DIM, "Next:"))
+    let command = if run.leaks().leaks.len() > 1 { "leaks" } else { "peak" };
+    format!("\n{} memgauge {command} {path}\n", paint(DIM, "Next:"))
 }
 
 pub(crate) fn doctor(checkup: &Checkup) -> String {

@@ -1,19 +1,21 @@
 //! `report` and `peak`. The verdict comes first, and a report fits one screen.
 
-use std::cmp::Reverse;
-
 use memgauge_analysis::{DeviceReport, Finding, FindingKind, Grouping, Oom, Report, Run};
 use memgauge_policy::size;
 
-use super::holders::{holders, place};
+use super::findings::{findings, notes};
+use super::holders::holders;
 use super::layout::{
-    ACCENT, BAD, BOLD, DIM, GOOD, WARY, clean, counted, number, paint, paragraph, sparkline, table,
+    ACCENT, BAD, BOLD, DIM, GOOD, WARY, clean, counted, join, number, paint, paragraph, sparkline,
+    table,
 };
+use super::ranks::{devices, file_name};
 
 const REPORT_HOLDERS: usize = 8;
 const PEAK_HOLDERS: usize = 40;
-const DEVICE_ROWS: usize = 8;
-const NOTES: usize = 6;
+const CULPRITS: usize = 3;
+
+const INFERRED: &str = "Kinds are inferred from stacks and lifetimes.";
 
 /// The device that the text is about.
 struct Focus<'a> {
@@ -25,12 +27,15 @@ struct Focus<'a> {
 impl<'a> Focus<'a> {
     fn of(run: &'a Run, report: &Report) -> Option<Self> {
         let place = run.worst()?;
-        let device = run.devices().nth(place)?;
+        let (file, device) = run.files_and_devices().nth(place)?;
         let name =
             format!("{}{}", if device.simulated { "simulated " } else { "" }, device.device_name());
         let name = match run.telling_paths() {
             Some(paths) => format!("{name} of {}", file_name(paths[place])),
-            None if has_ranks(report) => format!("rank {} ({name})", device.rank),
+            None if has_ranks(report) => {
+                let stage = file.stage().map(|it| format!(", pipeline stage {it}"));
+                format!("rank {} ({name}{})", device.rank, stage.unwrap_or_default())
+            }
             None if name == "cpu" => "the CPU".to_owned(),
             None => name,
         };
@@ -91,24 +96,62 @@ impl<'a> Focus<'a> {
         let Self { device, name } = self;
         let mut text = self.fit();
         text += &match device.fatal_oom() {
-            Some(oom) => {
-                paragraph(&paint(BAD, &format!("Out of memory on {name}{}.", self.when(oom.step))))
-            }
-            None => paragraph(&paint(BOLD, &self.peak())),
+            Some(oom) => paragraph(&paint(
+                BAD,
+                &format!("Out of memory on {name}{}: {}.", self.when(oom.step), cause(oom)),
+            )),
+            None => paragraph(&paint(BOLD, &(self.peak() + &self.headroom()))),
         };
         if let Some(oom) = &device.last_oom {
             let failed = format!(
-                "{} failed, and the job went on. Last{},",
+                "{} failed, and the job went on. The last was{} ({}). ",
                 counted(device.ooms, "request"),
-                self.when(oom.step)
+                self.when(oom.step).trim_start_matches(','),
+                cause(oom),
             );
-            text += &paragraph(&if oom.survived {
-                format!("{failed} {}", request(oom))
-            } else {
-                request(oom)
-            });
+            text += &paragraph(&format!(
+                "{}{}",
+                if oom.survived { &failed } else { "" },
+                clean(&oom.message)
+            ));
         }
         text
+    }
+
+    /// A dry run has its own sum.
+    fn headroom(&self) -> String {
+        let device = self.device;
+        let room =
+            device.headroom_bytes.filter(|_| device.fit.is_none() && device.device_type != "cpu");
+        room.map(|it| format!(" Its headroom is {}.", size::format(it))).unwrap_or_default()
+    }
+
+    /// Whether the verdict has said it.
+    fn covers(&self, finding: &Finding) -> bool {
+        let oom = self.device.last_oom.as_ref();
+        finding.rank == self.device.rank
+            && oom.is_some_and(|it| finding.message.ends_with(&it.message))
+    }
+
+    fn holders(&self) -> String {
+        let titled = |title: &str, all, limit| {
+            format!("  {}\n{}", paint(DIM, title), holders(all, limit, "site", false))
+        };
+        let Some(oom) = self.device.fatal_oom() else {
+            return holders(&self.device.holders, REPORT_HOLDERS, "site", false);
+        };
+        let live = format!("{} was live at the failure:", size::format(oom.requested_bytes));
+        let title = match oom.cause {
+            FindingKind::OomFragmented => "The unused memory, by the blocks that pin its segments:",
+            _ => "Waiting for another stream:",
+        };
+        match oom.culprits.is_empty() {
+            true => titled(&live, &oom.holders, REPORT_HOLDERS),
+            false => join([
+                titled(title, &oom.culprits, CULPRITS),
+                titled(&live, &oom.holders, REPORT_HOLDERS - CULPRITS),
+            ]),
+        }
     }
 }
 
@@ -117,28 +160,36 @@ pub fn report(run: &Run) -> String {
     let report = run.report();
     let Some(focus) = Focus::of(run, &report) else {
         let headline = paragraph(&paint(BOLD, "No memory was recorded."));
-        return join([headline, findings(&report), notes(&report.notes)]);
-    };
-    let device = focus.device;
-    let holders = match device.fatal_oom() {
-        Some(oom) => {
-            let title = format!("{} was live at the failure:", size::format(oom.requested_bytes));
-            format!(
-                "  {}\n{}",
-                paint(DIM, &title),
-                holders(&oom.holders, REPORT_HOLDERS, "site", false)
-            )
-        }
-        None => holders(&device.holders, REPORT_HOLDERS, "site", false),
+        return join([
+            headline,
+            findings(&report.findings, has_ranks(&report)),
+            notes(&report.notes),
+        ]);
     };
     join([
         focus.verdict(),
-        findings(&report),
-        picture(device),
-        holders,
+        findings(report.findings.iter().filter(|it| !focus.covers(it)), has_ranks(&report)),
+        picture(focus.device),
+        focus.holders(),
         devices(run, &report),
-        notes(&report.notes),
+        notes(&remarks(&report, focus.device)),
     ])
+}
+
+fn remarks(report: &Report, device: &DeviceReport) -> Vec<String> {
+    let mut remarks = report.notes.clone();
+    let has_stall = report.findings.iter().any(|it| it.kind == FindingKind::GcStall);
+    if let Some(gc) = report
+        .gc
+        .as_ref()
+        .filter(|it| !has_stall && it.lost_us >= (it.elapsed_us / 200).max(10_000))
+    {
+        let [lost, elapsed] = [gc.lost_us, gc.elapsed_us].map(|it| it as f64 / 1e6);
+        remarks.push(format!("Python's collector took {lost:.2} s of the job's {elapsed:.1} s."));
+    }
+    let has_kinds = device.holders.iter().any(|it| it.site.is_some());
+    remarks.extend((device.kinds_inferred && has_kinds).then(|| INFERRED.to_owned()));
+    remarks
 }
 
 /// The text of `memgauge peak`, which is of the device that the report leads with.
@@ -147,8 +198,19 @@ pub fn peak(run: &Run, by: Grouping) -> String {
     let (Some(place), Some(focus)) = (run.worst(), Focus::of(run, &summary)) else {
         return report(run);
     };
-    let noun = if by == Grouping::File { "file" } else { "site" };
+    let noun = match by {
+        Grouping::Line => "site",
+        Grouping::File => "file",
+        _ => "group",
+    };
     let mut remarks = summary.notes.clone();
+    remarks.extend(
+        focus.device.kinds_inferred.then(|| INFERRED.to_owned()).filter(|_| by == Grouping::Kind),
+    );
+    let gaps = summary
+        .findings
+        .iter()
+        .filter(|it| matches!(it.kind, FindingKind::Killed | FindingKind::Truncated));
     if summary.devices.len() > 1 {
         let others = counted(summary.devices.len() as u64 - 1, "other device");
         let or = if summary.files.len() > 1 { ", or name one file" } else { "" };
@@ -156,31 +218,23 @@ pub fn peak(run: &Run, by: Grouping) -> String {
     }
     join([
         paragraph(&paint(BOLD, &focus.peak())),
-        findings(&summary),
+        findings(gaps, has_ranks(&summary)),
         holders(&peak.devices[place].holders, PEAK_HOLDERS, noun, true),
         notes(&remarks),
     ])
-}
-
-fn join(sections: impl IntoIterator<Item = String>) -> String {
-    sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n")
 }
 
 fn has_ranks(report: &Report) -> bool {
     report.files.iter().any(|file| file.rank != 0)
 }
 
-fn file_name(path: &str) -> String {
-    clean(path.rsplit(['/', '\\']).next().unwrap_or(path))
-}
-
-fn request(oom: &Oom) -> String {
-    let asker = oom.site.as_ref().map_or("It".to_owned(), |site| paint(ACCENT, &place(site, &[])));
-    let room = oom.device_free_bytes.map(|free| {
-        let [unused, free] = [oom.reserved_bytes.saturating_sub(oom.requested_bytes), free].map(size::format);
-        format!(" The {unused} reserved beyond the tensors could not serve it, and no new segment could be had with {free} free on the device.")
-    });
-    format!("{asker} asked for {}.{}", size::format(oom.bytes), room.unwrap_or_default())
+fn cause(oom: &Oom) -> &'static str {
+    match oom.cause {
+        FindingKind::OomFragmented => "fragmented",
+        FindingKind::OomPendingFrees => "frees were waiting for another stream",
+        FindingKind::OomExternal => "much is in use outside PyTorch's allocator",
+        _ => "full",
+    }
 }
 
 fn picture(device: &DeviceReport) -> String {
@@ -202,71 +256,4 @@ fn picture(device: &DeviceReport) -> String {
     );
     let bars = paint(ACCENT, &sparkline(&device.timeline, requested));
     format!("  requested {bars}  {figures}\n            {}\n", paint(DIM, &extent))
-}
-
-/// The first finding of each kind, and how many more there are.
-fn findings(report: &Report) -> String {
-    let describe = |same: &[Finding]| {
-        let first = &same[0];
-        let (style, kind) = match first.kind {
-            FindingKind::Killed => (BAD, "killed"),
-            FindingKind::Truncated => (WARY, "truncated"),
-        };
-        let rank =
-            if has_ranks(report) { format!(" (rank {})", first.rank) } else { String::new() };
-        let mut text =
-            format!("{} {}", paint(style, &format!("{kind}{rank}:")), clean(&first.message));
-        if let Some(site) = &first.site {
-            text += &format!(" The most came from {}.", paint(ACCENT, &place(site, &[])));
-        }
-        if same.len() > 1 {
-            text += &format!(" --json lists {} more of this kind.", same.len() - 1);
-        }
-        paragraph(&text)
-    };
-    report.findings.chunk_by(|a, b| a.kind == b.kind).map(describe).collect()
-}
-
-/// Every device if they are few, and otherwise the fullest.
-fn devices(run: &Run, report: &Report) -> String {
-    // Beside an accelerator, a few scalars on the CPU are not worth a table.
-    let matters =
-        |it: &&DeviceReport| it.device_type != "cpu" || it.peak_requested_bytes >= 1 << 20;
-    if report.files.len() < 2 && report.devices.iter().filter(matters).count() < 2 {
-        return String::new();
-    }
-    let mut devices: Vec<_> = report.devices.iter().enumerate().collect();
-    let paths = run.telling_paths();
-    let left_out = devices.len().saturating_sub(DEVICE_ROWS);
-    if left_out > 0 {
-        devices.sort_by_key(|(_, it)| Reverse((it.device_type != "cpu", it.peak_requested_bytes)));
-    }
-    let heading = [
-        if paths.is_some() { "file" } else { "rank" },
-        "device",
-        "requested",
-        "reserved",
-        "steps",
-        "events",
-    ];
-    let mut rows = vec![heading.map(|title| paint(DIM, title)).to_vec()];
-    rows.extend(devices.iter().take(DEVICE_ROWS).map(|&(place, device)| {
-        vec![
-            paths.as_ref().map_or(device.rank.to_string(), |paths| file_name(paths[place])),
-            device.device_name(),
-            size::format(device.peak_requested_bytes),
-            size::format(device.peak_reserved_bytes),
-            number(device.steps),
-            number(device.events),
-        ]
-    }));
-    let more =
-        (left_out > 0).then(|| format!("  {}\n", paint(DIM, &format!("and {left_out} more"))));
-    table(rows, &[0, 2, 3, 4, 5][usize::from(paths.is_some())..]) + &more.unwrap_or_default()
-}
-
-fn notes(notes: &[String]) -> String {
-    let more = notes.len().saturating_sub(NOTES);
-    let more = (more > 0).then(|| format!("`memgauge report --json` lists {more} more."));
-    notes.iter().take(NOTES).chain(&more).map(|note| paragraph(&clean(note))).collect()
 }

@@ -49,6 +49,8 @@ pub struct Standing {
     pub totals: Totals,
     /// How many requests have failed.
     pub ooms: u64,
+    /// Allocations less frees.
+    pub net_blocks: i64,
 }
 
 /// One capture being written.
@@ -142,6 +144,7 @@ impl Writer {
             usage: it.now.usage,
             totals: it.now.totals,
             ooms: it.ooms,
+            net_blocks: it.net_blocks,
         })
     }
 

@@ -1,7 +1,7 @@
-//! Steps, their statistics, and runs of the collector.
+//! What is recorded besides events: steps, their statistics, labels and runs of the collector.
 
 use memgauge_trace::capture::{Record, StepRecord};
-use memgauge_trace::{Device, GcPause, Usage, stat};
+use memgauge_trace::{Device, GcPause, Role, Usage, stat};
 
 use super::Writer;
 
@@ -50,6 +50,23 @@ impl Writer {
         self.log.write_lasting(Record::Step(step));
         // Ending a little early keeps steps whole.
         self.rotate_past(self.log.stretch_budget() / 4 * 3);
+    }
+
+    /// Records that Python's collector causes the device's next event, which is a free.
+    pub fn collected(&mut self, device: Device, cycle: u8) {
+        if self.knows(device) {
+            self.flush();
+            self.log.write(Record::Collected(device, cycle));
+        }
+    }
+
+    /// Records what the block at `address` is, if there is one.
+    pub fn label(&mut self, device: Device, address: u64, role: Role, text: &str) {
+        self.flush();
+        let slot = self.slot(device);
+        if slot.is_some_and(|slot| self.devices[slot].state().blocks.contains_key(&address)) {
+            self.log.write(Record::Label(device, address, role, text));
+        }
     }
 
     /// Records a run of Python's collector.

@@ -11,6 +11,8 @@ pub struct Tracked {
     pub landmarks: [Option<u32>; 3],
     /// How many requests have failed.
     pub ooms: u64,
+    /// Allocations less frees, so far.
+    pub net_blocks: i64,
     step_peak: Usage,
     /// Behind by the events in `backlog`. See [`Self::state`].
     state: State,
@@ -29,6 +31,7 @@ impl Tracked {
             },
             landmarks: [Some(stretch), None, Some(stretch)],
             ooms: 0,
+            net_blocks: 0,
             step_peak: usage,
             state,
             backlog: Vec::new(),
@@ -47,7 +50,11 @@ impl Tracked {
     pub fn note(&mut self, events: impl Iterator<Item = Event>, stretch: u32) {
         let (mut count, mut peak, mut ooms) = (0, Usage::default(), 0);
         let mut events = events.peekable();
+        let death =
+            if self.now.device.caches() { Action::FreeRequested } else { Action::FreeCompleted };
         while let Some(mut event) = events.next() {
+            self.net_blocks +=
+                i64::from(event.action == Action::Alloc) - i64::from(event.action == death);
             // Nearly every free is completed by the very next event, which then says it all.
             if event.action == Action::FreeRequested
                 && let Some(completion) = events

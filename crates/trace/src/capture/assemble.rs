@@ -1,8 +1,8 @@
 use super::decode::Decoder;
 use super::{DeviceRecord, Record, StepRecord};
 use crate::{
-    Block, Device, DeviceTrace, Event, Frame, FrameId, Interner, Lane, LaneId, Outcome, Segment,
-    StackId, Start, State, Steps, Stretch, StringId, Trace,
+    Block, Collected, Device, DeviceTrace, Event, Frame, FrameId, Interner, Label, Lane, LaneId,
+    Outcome, Segment, StackId, Start, State, Steps, Stretch, StringId, Trace,
 };
 
 /// Builds a trace from streams of records, given oldest first.
@@ -135,6 +135,16 @@ impl Assembler {
             Record::Fact(device, key, value) => {
                 _ = trace.facts.insert((device, key.into()), value.into())
             }
+            Record::Collected(device, cycle) => {
+                let history = trace.devices.iter_mut().find(|it| it.device == device)?;
+                let ordinal = history.stretches.last()?.end_ordinal();
+                history.collected.push(Collected { ordinal, cycle });
+            }
+            Record::Label(device, address, role, text) => {
+                let history = trace.devices.iter_mut().find(|it| it.device == device)?;
+                let ordinal = history.stretches.last()?.end_ordinal();
+                history.labels.push(Label { ordinal, address, role, text: text.to_owned() });
+            }
             Record::End(outcome) => self.outcome = Some(outcome),
         }
         Some(())
@@ -146,8 +156,18 @@ impl Assembler {
         let devices = &mut self.trace.devices;
         let slot = devices.binary_search_by_key(&device, |it| it.device).unwrap_or_else(|slot| {
             let (start, stretches) = (Start::Whole, Vec::new());
-            devices
-                .insert(slot, DeviceTrace { device, simulated, start, earlier: totals, stretches });
+            devices.insert(
+                slot,
+                DeviceTrace {
+                    device,
+                    simulated,
+                    start,
+                    earlier: totals,
+                    stretches,
+                    collected: Vec::new(),
+                    labels: Vec::new(),
+                },
+            );
             slot
         });
         let history = &mut devices[slot];

@@ -3,7 +3,7 @@ use super::varint::{Cursor, unzigzag};
 use super::{DeviceRecord, Position, Record, StepRecord};
 use crate::{
     Action, Block, Device, DeviceKind, Event, Frame, FrameId, FrameKind, GcPause, Lane, LaneId,
-    Outcome, Segment, StackId, StringId, Totals, Usage,
+    Outcome, Role, Segment, StackId, StringId, Totals, Usage,
 };
 
 /// The records in raw bytes, up to the first that is not whole.
@@ -90,7 +90,15 @@ impl<'a> Decoder<'a> {
                 duration_us: body.varint()?,
                 generation: body.narrow()?,
                 collected: body.varint()?,
+                asked: body.flag()?,
             }),
+            tag::COLLECTED => Record::Collected(device(body.narrow()?)?, body.narrow()?),
+            tag::LABEL => Record::Label(
+                device(body.narrow()?)?,
+                body.varint()?,
+                Role::from_code(body.narrow()?)?,
+                body.text()?,
+            ),
             tag::END => Record::End(Outcome::from_code(body.narrow()?)?),
             _ => return None,
         })
@@ -168,8 +176,11 @@ mod tests {
                 duration_us: b,
                 generation: 2,
                 collected: c,
+                asked: odd,
             }),
             11 => Record::End(Outcome::Raised),
+            23 => Record::Collected(device, b as u8),
+            24 => Record::Label(device, b, Role::Gradient, "Block"),
             22 => Record::Fact(odd.then_some(device), "key", "a=b"),
             _ => {
                 let action = Action::from_code(kind - 12).unwrap();
@@ -187,7 +198,7 @@ mod tests {
 
         #[test]
         fn bytes_cut_anywhere_give_exactly_the_whole_records(
-            seeds in prop::collection::vec((0..23u8, [number(), number(), number()]), 0..24)
+            seeds in prop::collection::vec((0..25u8, [number(), number(), number()]), 0..24)
         ) {
             let records: Vec<_> = seeds.into_iter().map(|(kind, n)| record(kind, n)).collect();
             let (mut encoder, mut bytes, mut ends) = (Encoder::default(), Vec::new(), Vec::new());

@@ -132,8 +132,20 @@ impl Encoder {
                 self.fields(tag::STEP, &[step.number, step.time_us, step.manual.into()], "")
             }
             Record::GcPause(it) => {
-                let fields = [it.start_us, it.duration_us, it.generation.into(), it.collected];
+                let fields = [
+                    it.start_us,
+                    it.duration_us,
+                    it.generation.into(),
+                    it.collected,
+                    it.asked.into(),
+                ];
                 self.fields(tag::GC_PAUSE, &fields, "")
+            }
+            Record::Collected(device, cycle) => {
+                self.fields(tag::COLLECTED, &[code(device), cycle.into()], "")
+            }
+            Record::Label(device, address, role, text) => {
+                self.fields(tag::LABEL, &[code(device), address, (role as u8).into()], text)
             }
             Record::End(outcome) => self.fields(tag::END, &[(outcome as u8).into()], ""),
         }

@@ -1,6 +1,7 @@
 use super::Position;
 use crate::{
-    Block, Device, Event, Frame, FrameId, GcPause, Lane, Outcome, Segment, StackId, Totals, Usage,
+    Block, Device, Event, Frame, FrameId, GcPause, Lane, Outcome, Role, Segment, StackId, Totals,
+    Usage,
 };
 
 /// No record is longer than this.
@@ -68,6 +69,10 @@ pub enum Record<'a> {
     Step(StepRecord),
     /// A run of Python's collector.
     GcPause(GcPause),
+    /// Python's collector causes the device's next event, a free. It gives the cycle's number, or 0.
+    Collected(Device, u8),
+    /// What the block at an address is, and a text that goes with that.
+    Label(Device, u64, Role, &'a str),
     /// A key and its value, for a device or for the process. A later one replaces an earlier.
     Fact(Option<Device>, &'a str, &'a str),
     /// Ends the recording.
@@ -94,7 +99,9 @@ pub(super) mod tag {
     pub const GC_PAUSE: u8 = 0x8a;
     pub const END: u8 = 0x8b;
     pub const FACT: u8 = 0x8c;
-    pub const LAST_KNOWN: u8 = FACT;
+    pub const COLLECTED: u8 = 0x8d;
+    pub const LABEL: u8 = 0x8e;
+    pub const LAST_KNOWN: u8 = LABEL;
 }
 
 /// The event before, which the next is written relative to.

@@ -1,9 +1,10 @@
-"""Replacements for NeMo's memory callbacks. `docs/moving.md` lists the differences."""
+"""Replacements for NeMo's memory and garbage-collection callbacks. `docs/moving.md` lists the differences."""
 
+from memgauge.compat.nemo._collection import GarbageCollectionCallback
 from memgauge.compat.nemo._monitor import MemoryMonitor, reduce_value
 from memgauge.compat.nemo._profile import MemoryProfileCallback
 
-__all__ = ["MemoryMonitor", "MemoryProfileCallback", "reduce_value"]
+__all__ = ["GarbageCollectionCallback", "MemoryMonitor", "MemoryProfileCallback", "reduce_value"]
 
 # Configurations and checkpoints name a class by its module, and only this one is public.
 for _name in __all__:

@@ -16,6 +16,7 @@ from memgauge._history import History, Why
 from memgauge._lightning import Callback
 from memgauge.compat._log import log
 from memgauge.compat._meter import Meter
+from memgauge.compat.nemo._cycles import CycleReport
 
 _MAX_EVENTS = 100_000
 _MANY_STEPS = 1000
@@ -41,6 +42,7 @@ class MemoryProfileCallback(Callback):
         self.ranks = list(_arguments.ranks("ranks", ranks) or ())
         self._meter = Meter()
         self._history: History | None = None
+        self._cycles: CycleReport | None = None
         try:
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
@@ -50,7 +52,7 @@ class MemoryProfileCallback(Callback):
                 raise type(error)(f"{reason}: {error.strerror}") from None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_history": None}
+        return {**super().__getstate__(), "_history": None, "_cycles": None}
 
     def enable_on_rank(self) -> bool:
         """Whether this rank records."""
@@ -72,7 +74,11 @@ class MemoryProfileCallback(Callback):
                 _arguments.folder("dir", self.dir) / f"memory_snapshot-rank{_torch.rank()}.pickle"
             )
             written: list[Why] = []
-            self._history = History(_MAX_EVENTS, False, lambda why: self._dump(path, why, written))
+            self._history = History(
+                _MAX_EVENTS, False, lambda why: self._dump(path, why, written), self.warn_cycles
+            )
+            if self.warn_cycles:
+                self._cycles = CycleReport(path.with_name(f"memory_cycles-rank{_torch.rank()}.txt"))
 
     def _dump(self, path: Path, why: Why, written: list[Why]) -> None:
         if not written:
@@ -86,6 +92,8 @@ class MemoryProfileCallback(Callback):
         if self._history:
             with harmless("record a failed allocation"):
                 self._history.look_for_oom()
+        if self._cycles:
+            self._cycles.update(final=False)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         with harmless("read the allocator's statistics"):
@@ -104,10 +112,12 @@ class MemoryProfileCallback(Callback):
 
     def _stop(self, how: Callable[[History], None]) -> None:
         self._meter.stop()
+        if self._cycles:
+            self._cycles.update(final=True)
         if self._history:
             with harmless("finish the memory history"):
                 how(self._history)
-        self._history = None
+        self._history = self._cycles = None
 
 
 def _move_aside(path: Path) -> None:

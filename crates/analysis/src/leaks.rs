@@ -1,0 +1,290 @@
+//! Sites whose memory grows from step to step.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use foldhash::{HashMap, HashSet};
+use memgauge_policy::size;
+use memgauge_trace::{Role, StackId, fact};
+use serde::Serialize;
+
+use crate::lives::Life;
+use crate::site::Sites;
+use crate::view::View;
+use crate::{Finding, FindingKind, Site, Unreadable, counted, total};
+
+/// It takes gains in so many steps after the first.
+const MIN_GAINS: usize = 3;
+
+/// And so many where one block is replaced by a larger, as batches sorted by length do that too.
+const MIN_REPLACEMENTS: usize = 12;
+
+/// What `memgauge leaks` says.
+#[derive(Debug, Clone, Serialize)]
+pub struct Leaks {
+    /// [`crate::SCHEMA`].
+    pub schema: u32,
+    /// Whether there was enough to go on. If not, a note says what is lacking.
+    pub conclusive: bool,
+    /// The most steps that a device had to compare.
+    pub steps: u64,
+    /// Whether those were found from the events, as nothing marked them.
+    pub steps_inferred: bool,
+    /// The fastest first.
+    pub leaks: Vec<Leak>,
+    /// The report's findings of the kinds `leak`, `cycle` and `host_growth`.
+    pub findings: Vec<Finding>,
+    /// What bears on the answer.
+    pub notes: Vec<String>,
+    /// As in the report.
+    pub unreadable: Vec<Unreadable>,
+}
+
+/// One site that keeps gaining memory.
+#[derive(Debug, Clone, Serialize)]
+pub struct Leak {
+    /// The process's rank.
+    pub rank: u32,
+    /// `cpu`, `cuda`, `npu` or `xpu`.
+    pub device_type: &'static str,
+    /// The device's number.
+    pub device_index: u8,
+    /// The line that allocates.
+    pub site: Option<Site>,
+    /// The mean gain.
+    pub bytes_per_step: u64,
+    /// The gain so far, after the first step.
+    pub bytes: u64,
+    /// How many more steps the device has room for, with all its leaks, where its size is known.
+    pub steps_until_full: Option<u64>,
+    /// The variable that holds it, in words, if a live session saw it.
+    pub holder: Option<String>,
+}
+
+impl Leak {
+    pub(crate) fn finding(&self) -> Finding {
+        let place = self.site.as_ref().map_or("Code with no Python stack".into(), Site::place);
+        let [rate, bytes] = [self.bytes_per_step, self.bytes].map(size::format);
+        let device = if self.device_type == "cpu" { "the host" } else { "the device" };
+        let mut message = format!("{place} leaks {rate} a step, {bytes} so far.");
+        if let Some(holder) = &self.holder {
+            message += &format!(" It is kept by {holder}.");
+        }
+        // Further off than any job runs, the figure would only distract.
+        if let Some(steps) = self.steps_until_full.filter(|&it| it < 100_000_000) {
+            message += &format!(
+                " With all its leaks, {device} is full in about {}.",
+                counted(steps, "step")
+            );
+        }
+        if self.holder.as_ref().is_some_and(|it| it.contains("graph")) {
+            message += " Keep .item() or .detach() instead, and evaluate under torch.no_grad().";
+        }
+        Finding::new(FindingKind::Leak, Some(self.bytes_per_step), self.site.clone(), message)
+    }
+}
+
+/// One device's answer.
+#[derive(Debug, Clone, Default)]
+pub struct DeviceLeaks {
+    pub leaks: Vec<Leak>,
+    pub steps: u64,
+    pub steps_inferred: bool,
+    /// Why there is no verdict.
+    pub doubt: Option<String>,
+}
+
+/// A stack's gain in bytes, over a number of steps.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+struct Growth {
+    bytes: u64,
+    steps: u64,
+    /// In how many steps it gained.
+    gains: usize,
+}
+
+/// A block that lives through the ends of steps `first..after`, by their places among the marks.
+#[derive(Debug, Clone, Copy)]
+struct Span {
+    first: usize,
+    after: usize,
+    size: u64,
+}
+
+pub fn find(
+    view: &View<'_>,
+    headroom: Option<u64>,
+    garbage: &HashSet<StackId>,
+    has_stacks: bool,
+    sites: &mut Sites<'_>,
+) -> DeviceLeaks {
+    let numbers: Vec<_> = view.marks.ends.iter().map(|it| it.0).collect();
+    let mut spans = HashMap::<StackId, Vec<Span>>::default();
+    let mut first = 0;
+    for life in view.lives.iter().filter(|it| !it.inherited) {
+        // Lives come in order, and most end before their step does.
+        first += view.marks.ends[first..].iter().take_while(|end| end.1 < life.from).count();
+        if view.marks.ends.get(first).is_some_and(|end| end.1 < life.until) {
+            let span = Span { first, after: view.marks.before(life.until), size: life.size };
+            spans.entry(life.stack).or_default().push(span);
+        }
+    }
+    let growing = spans.into_iter().filter(|it| !garbage.contains(&it.0));
+    let growing: Vec<_> =
+        growing.filter_map(|(stack, it)| Some((stack, growth(&it, &numbers)?))).collect();
+
+    let mut by_site = BTreeMap::<_, (u64, u64)>::new();
+    for (stack, growth) in growing.iter().filter(|it| it.1.gains >= MIN_GAINS) {
+        let sum = by_site.entry(sites.frames(*stack)[0]).or_default();
+        *sum = (
+            sum.0.saturating_add(growth.bytes),
+            sum.1.saturating_add(growth.bytes.div_ceil(growth.steps)),
+        );
+    }
+    // An accelerator's allocator rounds each block up.
+    let grain = if view.history.device.caches() { 512 } else { 1 };
+    let rate = total(by_site.values().map(|it| it.1.max(grain)));
+    let holders = holders(view, sites);
+    let mut leaks: Vec<_> = (by_site.into_iter())
+        .map(|(frame, (bytes, bytes_per_step))| Leak {
+            rank: 0,
+            device_type: view.history.device.kind.name(),
+            device_index: view.history.device.index,
+            site: frame.map(|frame| sites.describe(frame)),
+            bytes_per_step,
+            bytes,
+            steps_until_full: headroom.map(|room| room / rate.max(1)),
+            holder: holders(frame),
+        })
+        .collect();
+    leaks.sort_by_key(|it| Reverse(it.bytes_per_step));
+
+    let steps = numbers.len() as u64;
+    let how = match view.trace.capture() {
+        Some(_) => "Record at least 6, as with --steps 6.",
+        None => "Record at least 6, or start the job with `memgauge run`.",
+    };
+    let doubt = match steps {
+        _ if view.history.event_count() == 0 => {
+            Some("There is no history to find leaks in. Start the job with `memgauge run`.".to_owned())
+        }
+        0 => Some(format!("No steps were found, so nothing can be said of leaks. {how}")),
+        1 | 2 => Some(format!("{} cannot show a leak. {how}", counted(steps, "step"))),
+        _ if !has_stacks && leaks.is_empty() => Some(
+            "With no stacks, a small leak cannot be told from the rest. Record with stacks=\"python\".".into(),
+        ),
+        3 if !growing.is_empty() => {
+            Some(format!("Memory grew in steps 2 and 3, which is too few to tell a leak from a warm-up. {how}"))
+        }
+        _ => None,
+    };
+    DeviceLeaks { leaks, steps, steps_inferred: view.marks.inferred, doubt }
+}
+
+/// For a site, who holds its blocks. Those of a graph have no tensor that could be labelled.
+fn holders<'a>(
+    view: &'a View<'_>,
+    sites: &mut Sites<'_>,
+) -> impl Fn(Option<memgauge_trace::FrameId>) -> Option<String> + use<'a> {
+    let words = |number: &str| view.trace.fact(None, &format!("{}{number}", fact::HOLDER_PREFIX));
+    let held = view.labels.iter().filter(|it| it.0.role == Role::Held);
+    let site_of = |(label, life): &(&'a memgauge_trace::Label, Life)| {
+        Some((sites.frames(life.stack)[0], words(&label.text)?))
+    };
+    let by_site: HashMap<_, _> = held.filter_map(site_of).collect();
+    let all = view.trace.facts.iter().filter(|((_, key), _)| key.starts_with(fact::HOLDER_PREFIX));
+    let of_graphs = all.map(|it| it.1.as_str()).find(|words| words.contains("graph"));
+    move |site| by_site.get(&site).copied().or(of_graphs).map(str::to_owned)
+}
+
+/// How one stack's memory grows, if it does and is still doing so. `numbers` are the steps'.
+fn growth(spans: &[Span], numbers: &[u64]) -> Option<Growth> {
+    let last = numbers.len().checked_sub(1)?;
+    let mut gains = BTreeMap::<usize, u64>::new();
+    for span in spans.iter().filter(|it| it.first > 0 && it.after > last) {
+        let gain = gains.entry(span.first).or_default();
+        *gain = gain.saturating_add(span.size);
+    }
+    let [oldest, newest] = [spans.first()?, spans.last()?];
+    if gains.len() < 2 && (newest.after <= last || newest.size <= oldest.size) {
+        return None;
+    }
+    let mut changes = vec![0i128; last + 2];
+    for span in spans {
+        changes[span.first] += i128::from(span.size);
+        changes[span.after] -= i128::from(span.size);
+    }
+    let sums = changes[..=last].iter().scan(0, |live, change| {
+        *live += change;
+        Some(u64::try_from(*live).unwrap_or(u64::MAX))
+    });
+    let live: Vec<_> = sums.collect();
+    if gains.len() < 2 {
+        let rises = live.windows(2).enumerate().filter(|it| it.1[1] > it.1[0]);
+        gains = rises.map(|(before, pair)| (before + 1, pair[1] - pair[0])).collect();
+        (live.is_sorted() && gains.len() >= MIN_REPLACEMENTS).then_some(())?;
+    }
+
+    let (&first, &latest) = (gains.keys().next()?, gains.keys().next_back()?);
+    let (bytes, base) = (total(gains.values().copied()), live[first - 1]);
+    // A ring of the latest few gains as much as it loses.
+    let is_net = live[last].saturating_sub(base) >= bytes / 5 * 4;
+    // A list that is emptied each epoch has been this full before.
+    let was_released = live[..first].iter().any(|&it| it.saturating_sub(base) > bytes / 2);
+    // A cache stops growing when it is full, or slows down as it fills.
+    let places: Vec<_> = gains.keys().collect();
+    let longest_wait = places.windows(2).map(|it| it[1] - it[0]).max()?;
+    let third = (last + 1 - first) / 3;
+    let within = |range: std::ops::Range<usize>| total(gains.range(range).map(|it| *it.1));
+    let slows = third > longest_wait.min(2)
+        && within(last + 1 - third..last + 1) < within(first..first + third) / 3;
+    let has_stopped = last - latest >= longest_wait.saturating_mul(2);
+
+    // From the step of the first gain to that of the last, and one wait more.
+    let span = numbers[latest].saturating_sub(numbers[first]);
+    let wait = numbers[*places[1]].saturating_sub(numbers[first]);
+    let steps = span.saturating_add(wait).max(1);
+    (is_net && !was_released && !slows && !has_stopped).then_some(Growth {
+        bytes,
+        steps,
+        gains: gains.len(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STEPS: usize = 90;
+
+    /// The bytes a step, where `block` gives for each step the size of a new block and its life.
+    fn rate(block: impl Fn(usize) -> Option<(u64, usize)>) -> Option<u64> {
+        let span = |first| {
+            block(first).map(|(size, life)| Span { first, after: STEPS.min(first + life), size })
+        };
+        let spans: Vec<_> = (0..STEPS).filter_map(span).collect();
+        let growth = growth(&spans, &(1..=STEPS as u64).collect::<Vec<_>>())?;
+        (growth.gains >= MIN_GAINS).then_some(growth.bytes / growth.steps)
+    }
+
+    #[test]
+    fn steady_periodic_late_and_replacing_growth_are_leaks() {
+        assert_eq!(rate(|_| Some((4, STEPS))), Some(4));
+        assert_eq!(rate(|step| (step % 20 == 7).then_some((200, STEPS))), Some(10));
+        assert_eq!(rate(|step| (step > 70).then_some((8, STEPS))), Some(8));
+        assert_eq!(rate(|step| Some((16 * (step as u64 + 1), 1))), Some(16));
+    }
+
+    #[test]
+    fn rings_epochs_caches_and_ragged_batches_are_not() {
+        assert_eq!(rate(|_| Some((4, 30))), None);
+        assert_eq!(rate(|step| Some((4, 25 - step % 25))), None);
+        assert_eq!(rate(|step| (step < 80).then_some((4, STEPS))), None);
+        assert_eq!(
+            rate(|step| (step < 12 || step.is_power_of_two() || step == 88).then_some((4, STEPS))),
+            None
+        );
+        assert_eq!(rate(|step| Some((step as u64 * 37 % 101 + 1, 1))), None);
+        assert_eq!(rate(|step| (step < 2).then_some((4, STEPS))), None);
+    }
+}

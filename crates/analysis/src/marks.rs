@@ -1,0 +1,110 @@
+//! Where a device's steps and phases begin and end, found from its events if nothing marks them.
+
+use foldhash::HashMap;
+use memgauge_trace::{DeviceTrace, StackId, Steps, stat};
+
+use crate::lives::Life;
+use crate::meaning::{Meanings, Phase};
+
+/// Runs of allocations in one phase, each from its first moment to its last.
+#[derive(Debug, Default)]
+pub struct Runs(Vec<(Phase, u64, u64)>);
+
+impl Runs {
+    pub fn of(lives: &[Life], meanings: &mut Meanings<'_>) -> Self {
+        let mut runs: Vec<(Phase, u64, u64)> = Vec::new();
+        for life in lives.iter().filter(|it| !it.inherited) {
+            match (meanings.of(life.stack).phase, runs.last_mut()) {
+                (Phase::Data | Phase::Other, _) => {}
+                (phase, Some(run)) if run.0 == phase => run.2 = life.from,
+                (phase, _) => runs.push((phase, life.from, life.from)),
+            }
+        }
+        Self(runs)
+    }
+
+    /// The first and the last moment of the first run of `phase` that is not over by `moment`.
+    pub fn next(&self, phase: Phase, moment: u64) -> Option<(u64, u64)> {
+        let later = &self.0[self.0.partition_point(|run| run.2 < moment)..];
+        // Further on than that it is of another step, and a search could take long.
+        later.iter().take(4096).find(|run| run.0 == phase).map(|run| (run.1, run.2))
+    }
+
+    /// The moment before each forward pass that follows `phase`.
+    fn ends_of(&self, phase: Phase) -> Vec<u64> {
+        let pairs = self.0.windows(2).filter(|it| it[0].0 == phase && it[1].0 == Phase::Forward);
+        pairs.map(|pair| pair[1].1.saturating_sub(1)).collect()
+    }
+}
+
+/// The ends of the steps whose events are at hand.
+#[derive(Debug, Default)]
+pub struct Marks {
+    /// Each one's number and its last moment, ascending.
+    pub ends: Vec<(u64, u64)>,
+    pub inferred: bool,
+}
+
+impl Marks {
+    pub fn of(
+        history: &DeviceTrace,
+        steps: &Steps,
+        lives: &[Life],
+        runs: &Runs,
+        infer: bool,
+    ) -> Self {
+        let is_kept = |&(_, moment): &(u64, u64)| {
+            let after = history.stretches.partition_point(|it| it.first_ordinal <= moment);
+            after > 0 && moment <= history.stretches[after - 1].end_ordinal()
+        };
+        let series = steps.series(Some(history.device), stat::EVENTS);
+        let marked =
+            series.iter().flat_map(|it| it.steps.iter().copied().zip(it.values.iter().copied()));
+        let mut ends: Vec<_> = marked.filter(is_kept).collect();
+        // A ring buffer drops events and keeps their annotations.
+        ends.retain(|it| it.1 > 0);
+        if ends.len() >= 2 || !infer {
+            return Self { ends, inferred: false };
+        }
+        // A fused optimizer allocates nothing.
+        let by_phase = [Phase::Optimizer, Phase::Backward].map(|phase| runs.ends_of(phase));
+        let found = by_phase.into_iter().find(|it| it.len() >= 2 && is_even(it));
+        match found.or_else(|| by_period(lives, history.event_count())) {
+            Some(found) => Self { ends: (1..).zip(found).collect(), inferred: true },
+            None => Self { ends, inferred: false },
+        }
+    }
+
+    /// How many steps had ended before `moment`.
+    pub fn before(&self, moment: u64) -> usize {
+        self.ends.partition_point(|end| end.1 < moment)
+    }
+
+    /// How many ends of steps a block lived through.
+    pub fn survived(&self, life: &Life) -> usize {
+        self.before(life.until).saturating_sub(self.before(life.from))
+    }
+}
+
+/// Whether most gaps are near the usual one. The layers of a model come in bursts instead.
+fn is_even(moments: &[u64]) -> bool {
+    let mut gaps: Vec<_> = moments.windows(2).map(|it| it[1].saturating_sub(it[0])).collect();
+    gaps.sort_unstable();
+    let usual = gaps.get(gaps.len() / 2).copied().unwrap_or(0);
+    let near = gaps.iter().filter(|&&gap| gap >= usual / 2 && gap <= usual.saturating_mul(2));
+    crate::total(near.copied()) >= crate::total(gaps.iter().copied()) / 4 * 3
+}
+
+/// The moments before the rarest allocation that comes round evenly, through most of the history.
+fn by_period(lives: &[Life], events: u64) -> Option<Vec<u64>> {
+    let mut moments = HashMap::<(StackId, u64), Vec<u64>>::default();
+    for life in lives.iter().filter(|it| !it.inherited) {
+        let size = if life.stack == StackId::EMPTY { life.size } else { 0 };
+        moments.entry((life.stack, size)).or_default().push(life.from.saturating_sub(1));
+    }
+    let periodic = moments.into_values().filter(|it| {
+        it.len() >= 4 && it[it.len() - 1].saturating_sub(it[0]) >= events / 2 && is_even(it)
+    });
+    // The first of them begins the first step.
+    periodic.min_by_key(|it| (it.len(), it[0])).map(|it| it[1..].to_vec())
+}

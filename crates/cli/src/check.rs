@@ -1,0 +1,61 @@
+//! `memgauge check`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use memgauge_analysis::Limits;
+use memgauge_input::Selection;
+use memgauge_policy::size;
+
+use crate::arguments::Format;
+use crate::{EXIT_BAD_INPUT, complain, json, load, print, text};
+
+const EXIT_FAILED: u8 = 1;
+
+#[derive(Args)]
+pub struct Options {
+    /// A snapshot, a capture, or a folder of either
+    path: PathBuf,
+    /// The most that tensors may ask for at once, on any rank
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    max_peak: Option<u64>,
+    /// The most that the allocator may hold at once, on any rank
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    max_reserved: Option<u64>,
+    /// An earlier run, whose peak may not be passed
+    #[arg(long, value_name = "PATH")]
+    baseline: Option<PathBuf>,
+    /// By how much it may be passed all the same [default: 1% of it]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse, requires = "baseline")]
+    tolerance: Option<u64>,
+    /// Fail if any line leaks
+    #[arg(long)]
+    no_leaks: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub fn run(options: Options) -> Result<u8> {
+    let Options { path, max_peak, max_reserved, baseline, tolerance, no_leaks, format } = options;
+    let read = |path| load::with_progress(Selection::of(&[path]));
+    let (run, baseline) = (read(path), baseline.map(read));
+    let runs = || [&run].into_iter().chain(&baseline);
+    runs().for_each(complain);
+    if runs().any(|it| it.is_empty()) {
+        return Ok(EXIT_BAD_INPUT);
+    }
+    let check = run.check(Limits {
+        max_peak,
+        max_reserved,
+        baseline: baseline.as_ref().map(|it| (it, tolerance)),
+        no_leaks,
+    });
+    print(&if format.json { json(&check)? } else { text::check(&check) })?;
+    // A rank that cannot be read might be the one over the limit.
+    Ok(match check.passed {
+        Some(false) => EXIT_FAILED,
+        Some(true) if runs().all(|it| it.unreadable.is_empty()) => 0,
+        _ => EXIT_BAD_INPUT,
+    })
+}

@@ -1,0 +1,97 @@
+//! Chooses the intervals of `auto`.
+//!
+//! A pause has a fixed part, for the survivors, and a part that grows with the garbage. A longer
+//! interval saves only the first, and costs memory. So we take the shortest one at which the fixed
+//! part is next to nothing, beside the steps or beside the other part.
+
+/// The share of the job's time that counts as nothing.
+const SHARE: f64 = 0.001;
+
+/// A pause up to this is all taken as fixed: on cold caches it mostly is.
+const SMALL_US: f64 = 500.0;
+
+const MAX_INTERVAL: u64 = 1024;
+
+#[derive(Debug, Clone)]
+pub struct Pace {
+    pub interval: u64,
+    deep_interval: u64,
+    step_us: f64,
+    deep_us: f64,
+    fixed_us: f64,
+    /// Bytes of garbage a step. It falls slowly, as garbage comes in bursts.
+    rate: f64,
+    next_probe: u64,
+}
+
+impl Default for Pace {
+    fn default() -> Self {
+        Self {
+            interval: 1,
+            deep_interval: u64::MAX,
+            step_us: 0.0,
+            deep_us: 0.0,
+            fixed_us: 0.0,
+            rate: 0.0,
+            next_probe: 0,
+        }
+    }
+}
+
+/// The least power of two that is at least `steps`.
+fn round_up(steps: f64) -> u64 {
+    (steps.ceil() as u64).clamp(1, 1 << 62).next_power_of_two()
+}
+
+impl Pace {
+    pub fn note_step(&mut self, elapsed_us: u64) {
+        // It follows a fall at once and a rise slowly, so start-up and checkpoints count for little.
+        let elapsed_us = elapsed_us.max(1) as f64;
+        let risen = if self.step_us > 0.0 { self.step_us * 1.1 } else { f64::MAX };
+        self.step_us = elapsed_us.min(risen);
+    }
+
+    pub fn note_deep(&mut self, pause_us: u64) {
+        (self.deep_us, self.fixed_us) = (pause_us as f64, 0.0);
+        self.plan_deep();
+    }
+
+    fn plan_deep(&mut self) {
+        self.deep_interval = round_up(self.deep_us / (SHARE * self.step_us)).max(64);
+        // So much has outlived the last freeze that it is time for another.
+        if self.fixed_us > (self.deep_us / 8.0).max(4.0 * SMALL_US) {
+            self.deep_interval = self.interval.max(16);
+        }
+    }
+
+    pub fn wants_deep(&self, number: u64) -> bool {
+        number.is_multiple_of(self.deep_interval)
+    }
+
+    /// Ever more seldom, and only where the answer could matter.
+    pub fn wants_probe(&mut self, steps: u64, pause_us: u64) -> bool {
+        let wanted =
+            pause_us as f64 > 2.0 * SMALL_US.max(self.fixed_us) && steps >= self.next_probe;
+        if wanted {
+            self.next_probe = steps + steps.div_ceil(4);
+        }
+        wanted
+    }
+
+    pub fn note_probe(&mut self, pause_us: u64) {
+        self.fixed_us = pause_us as f64;
+        self.plan_deep();
+    }
+
+    /// An ordinary collection after `steps` took `pause_us`, and freed `freed` bytes.
+    pub fn adapt(&mut self, steps: u64, pause_us: u64, freed: u64, budget: u64) {
+        let (steps, pause_us) = (steps as f64, pause_us as f64);
+        self.rate = (freed as f64 / steps).max(self.rate * 0.95);
+        let fixed_us = self.fixed_us.max(SMALL_US).min(pause_us);
+        let garbage_us = (pause_us - fixed_us) / steps;
+        let by_cost = round_up(fixed_us / (SHARE * self.step_us + garbage_us / 2.0));
+        let by_memory = round_up(budget as f64 / 8.0 / self.rate);
+        self.interval = by_cost.min(by_memory).min(self.interval * 2).min(MAX_INTERVAL);
+        self.plan_deep();
+    }
+}

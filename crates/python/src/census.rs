@@ -1,0 +1,123 @@
+//! The search for who holds a leak, and what the job's objects say of its blocks.
+
+use std::collections::{HashMap, HashSet};
+
+use memgauge_policy::growth::{Census, Order, Watch, Weight};
+use memgauge_recorder as recorder;
+use memgauge_trace::{Device, DeviceKind, Role};
+use pyo3::prelude::*;
+use pyo3::types::{PyList, PyType};
+
+use crate::recording::Recording;
+
+/// The search goes breadth first, so what it leaves out is far from any variable.
+const MAX_OBJECTS: usize = 2_000_000;
+
+/// A holder's variable, the objects from that down to it, its tensors, and their graphs' nodes.
+type Found<'py> = (usize, Vec<Bound<'py, PyAny>>, Vec<Bound<'py, PyAny>>, u64);
+
+#[pyclass]
+#[derive(Default)]
+pub struct HolderSearch {
+    watch: Watch,
+    before: Option<HashMap<u64, Weight>>,
+}
+
+#[pymethods]
+impl HolderSearch {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether to take a census, now that a step of the recording has ended.
+    fn is_due(&mut self, recording: &Recording, number: u64) -> bool {
+        let standings = recorder::standings(recording.0);
+        let blocks = standings.iter().map(|it| it.net_blocks).sum();
+        let order =
+            self.watch.step(number, blocks, standings.iter().map(|it| it.usage.requested).sum());
+        self.before.take_if(|_| order == Some(Order::First));
+        order.is_some()
+    }
+
+    /// Each variable comes with a number that is the same next time. `weigh` gives for each tensor
+    /// its bytes and the nodes of its graph. The first of a pair finds nothing.
+    fn take_census<'py>(
+        &mut self,
+        variables: Vec<(i64, Bound<'py, PyAny>)>,
+        tensor_class: &Bound<'py, PyType>,
+        weigh: &Bound<'py, PyAny>,
+    ) -> PyResult<Vec<Found<'py>>> {
+        let gc = tensor_class.py().import("gc")?;
+        let (referents_of, is_tracked) = (gc.getattr("get_referents")?, gc.getattr("is_tracked")?);
+        let mut census = Census::default();
+        census.nodes.extend(variables.iter().map(|it| (it.0 as u64, None)));
+        let mut objects: Vec<_> = variables.into_iter().map(|it| it.1).collect();
+        let (count, mut seen, mut tensors) = (objects.len(), HashSet::new(), Vec::new());
+        let mut is_tensor = HashMap::new();
+        let mut next = 0;
+        while let Some(object) = objects.get(next).cloned().filter(|_| objects.len() < MAX_OBJECTS)
+        {
+            let bases = || object.get_type().mro().iter().any(|base| base.is(tensor_class));
+            let held = match next < count {
+                true => PyList::new(gc.py(), [&object])?,
+                false if *is_tensor.entry(object.get_type_ptr()).or_insert_with(bases) => {
+                    tensors.push(next);
+                    PyList::empty(gc.py())
+                }
+                false => referents_of.call1((&object,))?.cast_into::<PyList>()?,
+            };
+            for each in held {
+                // What the collector does not track holds no tensor.
+                if !seen.contains(&each.as_ptr()) && is_tracked.call1((&each,))?.is_truthy()? {
+                    seen.insert(each.as_ptr());
+                    census.nodes.push((each.as_ptr() as u64, Some(next)));
+                    objects.push(each);
+                }
+            }
+            next += 1;
+        }
+        let weights: Vec<(u64, u64)> = weigh
+            .call1((tensors.iter().map(|&it| &objects[it]).collect::<Vec<_>>(),))?
+            .extract()?;
+        let weights = weights.into_iter().map(|(bytes, nodes)| Weight { tensors: 1, nodes, bytes });
+        census.weigh(tensors.iter().copied().zip(weights));
+
+        let Some(before) = self.before.take() else {
+            self.before = Some(census.into_weights());
+            return Ok(Vec::new());
+        };
+        let holders = census.holders(&before);
+        if !holders.is_empty() {
+            self.watch.finish();
+        }
+        let found = holders.iter().map(|holder| {
+            let last = holder.way[holder.way.len() - 1];
+            let below =
+                tensors.iter().filter(|&&tensor| census.way_up(tensor).any(|it| it == last));
+            let way = holder.way[1..].iter().map(|&it| objects[it].clone()).collect();
+            (
+                holder.way[0],
+                way,
+                below.map(|&it| objects[it].clone()).collect(),
+                holder.weight.nodes,
+            )
+        });
+        Ok(found.collect())
+    }
+}
+
+/// Each is a device's type and index, an address, a role and a text.
+#[pyfunction]
+pub fn label(labels: Vec<(String, u8, u64, String, String)>) {
+    let known = labels.into_iter().filter_map(|(kind, index, address, role, text)| {
+        let role = match &*role {
+            "parameter" => Role::Parameter,
+            "gradient" => Role::Gradient,
+            "state" => Role::OptimizerState,
+            _ => Role::Held,
+        };
+        Some((Device { kind: DeviceKind::named(&kind)?, index }, address, role, text))
+    });
+    recorder::label(&known.collect::<Vec<_>>());
+}

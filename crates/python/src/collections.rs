@@ -1,0 +1,182 @@
+//! Hears each run of Python's collector, and on evidence looks at what it is about to free.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use memgauge_policy::cycles::{ENOUGH_BYTES, Garbage, Heap, Watch};
+use memgauge_recorder::{self as recorder, Suspects};
+use memgauge_trace::fact;
+use pyo3::exceptions::PyKeyboardInterrupt;
+use pyo3::prelude::*;
+use pyo3::types::PyList;
+
+/// How many loops of one look are put into words, and how many different ones are kept.
+const MAX_LOOPS: (usize, usize) = (64, 4);
+
+#[derive(Default)]
+struct State {
+    watch: Watch,
+    looks: bool,
+    asked: bool,
+    /// Loops in words, with the bytes that they hold: of the collection under way, and for good.
+    suspected: Vec<(String, u64)>,
+    found: Vec<(String, u64)>,
+    freed: u64,
+}
+
+/// An entry of `gc.callbacks`. Written in Python, it would swallow a Ctrl-C that came during a
+/// collection.
+#[pyclass(frozen)]
+pub struct GcListener {
+    /// The module `memgauge._cycles`.
+    words: Py<PyAny>,
+    gc: Py<PyModule>,
+    /// Never held across a call into Python.
+    state: Mutex<State>,
+}
+
+#[pymethods]
+impl GcListener {
+    #[new]
+    fn new(words: Bound<'_, PyAny>) -> PyResult<Self> {
+        let gc = words.py().import("gc")?.unbind();
+        Ok(Self { words: words.unbind(), gc, state: Mutex::default() })
+    }
+
+    /// Sets whether it may look.
+    fn set_looks(&self, looks: bool) {
+        self.state().looks = looks;
+    }
+
+    /// The bytes of tensors that collections have freed, and the loops found, each with its bytes.
+    fn findings(&self) -> (u64, Vec<(String, u64)>) {
+        let state = self.state();
+        (state.freed, state.found.clone())
+    }
+
+    fn __call__(&self, phase: &str, info: &Bound<'_, PyAny>) {
+        let number = |key| info.get_item(key).and_then(|it| it.extract::<u64>()).unwrap_or(0);
+        let generation = number("generation") as u8;
+        match phase {
+            "start" => self.start(self.gc.bind(info.py()), generation),
+            _ => self.finish(generation, number("collected")),
+        }
+    }
+}
+
+impl GcListener {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn start(&self, gc: &Bound<'_, PyModule>, generation: u8) {
+        let asked = generation == 2 && !is_automatic(gc).unwrap_or(true);
+        let wants_look = {
+            let mut state = self.state();
+            state.asked = asked;
+            state.looks && state.watch.wants_look(generation)
+        };
+        let (mut suspects, start) = (Suspects::default(), Instant::now());
+        if wants_look {
+            match self.look(gc, generation) {
+                Ok((found, loops)) => (suspects, self.state().suspected) = (found, loops),
+                Err(error) if error.is_instance_of::<PyKeyboardInterrupt>(gc.py()) => {
+                    _ = gc.py().import("_thread").and_then(|it| it.call_method0("interrupt_main"));
+                }
+                Err(error) => {
+                    self.state().watch.finish();
+                    recorder::warn_once(&format!(
+                        "cannot look for reference cycles: {error}; the job goes on"
+                    ));
+                }
+            }
+            self.state().watch.note_look(start.elapsed().as_micros() as u64);
+        }
+        recorder::gc_started(suspects);
+    }
+
+    fn finish(&self, generation: u8, collected: u64) {
+        let mut state = self.state();
+        let freed = recorder::gc_finished(generation, collected, state.asked);
+        state.freed += freed;
+        state.watch.note_freed(generation, freed);
+        let loops = std::mem::take(&mut state.suspected);
+        // A small tensor can hold a large graph. The fallback recorder hears of frees only later.
+        if loops.first().is_some_and(|it| freed > 0 || it.1 >= ENOUGH_BYTES) {
+            for (number, (words, _)) in (1..).zip(&loops) {
+                recorder::set_fact(None, &format!("{}{number}", fact::CYCLE_PREFIX), words);
+            }
+            state.found = loops;
+            state.watch.finish();
+        }
+    }
+
+    fn look(
+        &self,
+        gc: &Bound<'_, PyModule>,
+        generation: u8,
+    ) -> PyResult<(Suspects, Vec<(String, u64)>)> {
+        let (garbage, objects) = find_garbage(gc, generation)?;
+        let words = self.words.bind(gc.py());
+        // Each by its place among the objects, with its address and its size.
+        let tensors: Vec<(usize, u64, u64)> =
+            words.call_method1("tensors", (&objects,))?.extract()?;
+        let addresses: HashMap<_, _> = tensors.iter().map(|it| (it.0, it.1)).collect();
+        let (mut suspects, mut loops) = (Suspects::default(), Vec::<(String, u64)>::new());
+        for found in garbage.loops(tensors.iter().map(|it| (it.0, it.2)).collect(), MAX_LOOPS.0) {
+            let [ring, tail] = [&found.ring, &found.tail]
+                .map(|way| way.iter().map(|&it| &objects[it]).collect::<Vec<_>>());
+            let text: String = words.call_method1("describe", (ring, tail))?.extract()?;
+            let place = loops.iter().position(|it| it.0 == text).unwrap_or(loops.len());
+            if place < MAX_LOOPS.1 {
+                loops.resize(loops.len().max(place + 1), (text, 0));
+                loops[place].1 += found.bytes;
+                suspects
+                    .by_address
+                    .extend(found.tensors.iter().map(|it| (addresses[it], place as u8 + 1)));
+                suspects.others = 1;
+            }
+        }
+        Ok((suspects, loops))
+    }
+}
+
+/// Whether the collection that is starting is Python's own idea.
+fn is_automatic(gc: &Bound<'_, PyModule>) -> PyResult<bool> {
+    let first = |name| gc.call_method0(name)?.get_item(0)?.extract::<i64>();
+    Ok(gc.call_method0("isenabled")?.is_truthy()? && first("get_count")? >= first("get_threshold")?)
+}
+
+/// Works out what a collection of `generation` will free, as the collector does, and changes nothing.
+///
+/// No Python code runs while we hold every object: a thread that is building a tuple would fail.
+fn find_garbage<'py>(
+    gc: &Bound<'py, PyModule>,
+    generation: u8,
+) -> PyResult<(Garbage, Vec<Bound<'py, PyAny>>)> {
+    let py = gc.py();
+    let (count_of, referents_of) =
+        (py.import("sys")?.getattr("getrefcount")?, gc.getattr("get_referents")?);
+    let mut objects = Vec::new();
+    // The youngest first, before any list of ours is in it.
+    for generation in 0..=generation {
+        objects
+            .extend(gc.call_method1("get_objects", (generation,))?.cast_into::<PyList>()?.iter());
+    }
+    let numbers: HashMap<_, _> = objects.iter().map(Bound::as_ptr).zip(0u32..).collect();
+    // What an object counts if only we refer to it.
+    let ours: i64 = count_of.call1((&PyList::empty(py),))?.extract()?;
+    let mut heap = Heap::default();
+    for object in &objects {
+        let count: i64 = count_of.call1((object,))?.extract()?;
+        let referents = referents_of.call1((object,))?.cast_into::<PyList>()?;
+        heap.push(
+            count - ours,
+            referents.iter().filter_map(|it| numbers.get(&it.as_ptr()).copied()),
+        );
+    }
+    let garbage = heap.garbage();
+    let objects = garbage.objects.iter().map(|&it| objects[it].clone()).collect();
+    Ok((garbage, objects))
+}

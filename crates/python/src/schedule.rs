@@ -1,0 +1,91 @@
+//! The collector's schedule.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use memgauge_monitor::memory;
+use memgauge_policy::gc::{AUTO_WARM_UP, Cause, Every, Plan, Schedule};
+use pyo3::prelude::*;
+
+#[pyclass]
+pub struct GcSchedule(Schedule);
+
+#[pymethods]
+impl GcSchedule {
+    /// With no interval, it is `auto`.
+    #[new]
+    fn new(
+        every: Option<u64>,
+        warm_up: Option<u64>,
+        validation_every: Option<u64>,
+        budget: Option<u64>,
+        may_freeze: bool,
+    ) -> Self {
+        let warm_up = warm_up.unwrap_or(if every.is_none() { AUTO_WARM_UP } else { 0 });
+        let (every, freezes) =
+            (every.map_or(Every::Auto, Every::Steps), every.is_none() && may_freeze);
+        Self(Schedule::new(Plan { every, warm_up, validation_every, budget, freezes }))
+    }
+
+    fn is_warm(&self) -> bool {
+        self.0.is_warm()
+    }
+
+    fn freezes(&self) -> bool {
+        self.0.freezes()
+    }
+
+    fn step(&mut self, number: u64, elapsed_us: u64) {
+        self.0.step(number, elapsed_us, memory());
+    }
+
+    fn validation_step(&mut self) {
+        self.0.validation_step(memory());
+    }
+
+    fn ask_for_deep(&mut self) {
+        self.0.ask_for_deep(memory());
+    }
+
+    /// Whether what is due is deep, and whether it is only a probe.
+    fn due(&self) -> Option<(bool, bool)> {
+        self.0.due().map(|it| (it.deep, it.cause == Cause::Probe))
+    }
+
+    fn done(&mut self, pause_us: u64) {
+        if self.0.due().is_some_and(|it| it.cause == Cause::Pressure) {
+            memgauge_recorder::return_free_memory();
+        }
+        self.0.done(pause_us, memory());
+    }
+}
+
+/// An entry of `gc.callbacks` for a frozen heap, so that the job's own `gc.collect()` frees all that
+/// it would have. Written in Python, it would swallow a Ctrl-C that came during the collection.
+#[pyclass(frozen)]
+pub struct Thaw {
+    ours: AtomicBool,
+}
+
+#[pymethods]
+impl Thaw {
+    #[new]
+    fn new() -> Self {
+        Self { ours: AtomicBool::new(false) }
+    }
+
+    /// A full collection that leaves the frozen alone.
+    fn collect_the_rest(&self, py: Python<'_>) -> PyResult<()> {
+        self.ours.store(true, Relaxed);
+        let result = py.import("gc").and_then(|gc| gc.call_method0("collect"));
+        self.ours.store(false, Relaxed);
+        result.map(drop)
+    }
+
+    fn __call__(&self, phase: &str, info: &Bound<'_, PyAny>) -> PyResult<()> {
+        if !self.ours.load(Relaxed) && info.get_item("generation")?.eq(2)? {
+            let verb = if phase == "start" { "unfreeze" } else { "freeze" };
+            info.py().import("gc")?.call_method0(verb)?;
+        }
+        Ok(())
+    }
+}

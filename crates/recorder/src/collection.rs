@@ -1,0 +1,94 @@
+//! A run of Python's collector, and the tensors that it frees.
+
+use foldhash::HashMap;
+use memgauge_trace::{Action, Device, GcPause};
+
+use crate::hub::{CudaEvent, while_listening};
+use crate::now_us;
+use crate::recording::Recording;
+
+/// The fallback recorder learns of frees late, and matches them with so many pauses at most.
+const MAX_UNMATCHED: usize = 4096;
+
+/// What a close look has found just before a collection.
+#[derive(Debug, Default)]
+pub struct Suspects {
+    /// The number of the cycle that holds the tensor at each address.
+    pub by_address: HashMap<u64, u8>,
+    /// That of the cycle to blame for any other, as a tensor holds its whole autograd graph.
+    pub others: u8,
+}
+
+pub struct Collection {
+    start_us: u64,
+    /// Other threads go on freeing meanwhile.
+    thread: usize,
+    suspects: Suspects,
+    freed: u64,
+}
+
+fn this_thread() -> usize {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|it| std::ptr::from_ref(it) as usize)
+}
+
+impl Collection {
+    /// Called before the event of a free is recorded.
+    #[cold]
+    pub fn note_free<'a>(
+        &mut self,
+        recordings: impl Iterator<Item = &'a mut Recording>,
+        address: u64,
+        cuda: Option<CudaEvent>,
+    ) {
+        if self.thread != this_thread() || cuda.is_some_and(|it| it.action != Action::FreeRequested)
+        {
+            return;
+        }
+        let cycle = self.suspects.by_address.get(&address).copied().unwrap_or(self.suspects.others);
+        let sizes = recordings.filter_map(|recording| {
+            let (device, size) = match cuda {
+                Some(it) => {
+                    (Device { kind: recording.native_feed?.kind, index: it.index }, it.size)
+                }
+                None => (Device::CPU, recording.cpu_size(address)?),
+            };
+            recording.writer.collected(device, cycle);
+            Some(size)
+        });
+        self.freed += sizes.max().unwrap_or(0);
+    }
+}
+
+/// Python's collector is starting on this thread.
+pub fn gc_started(suspects: Suspects) {
+    while_listening(|hub| {
+        let start_us = now_us();
+        hub.collection = Some(Collection { start_us, thread: this_thread(), suspects, freed: 0 });
+    });
+}
+
+/// Python's collector has finished. Gives the bytes of tensors that it freed, and that earlier runs
+/// have since turned out to.
+pub fn gc_finished(generation: u8, collected: u64, asked: bool) -> u64 {
+    let finish = while_listening(|hub| {
+        let Collection { start_us, mut freed, .. } = hub.collection.take()?;
+        let duration_us = now_us() - start_us;
+        for (_, recording) in &mut hub.recordings {
+            recording.writer.gc_pause(GcPause {
+                start_us,
+                duration_us,
+                generation,
+                collected,
+                asked,
+            });
+            freed = freed.max(std::mem::take(&mut recording.collected_late));
+            let is_late = recording.feeds.iter().any(|it| !it.native);
+            if is_late && collected > 0 && recording.unmatched_pauses.len() < MAX_UNMATCHED {
+                recording.unmatched_pauses.push(start_us..=start_us + duration_us);
+            }
+        }
+        Some(freed)
+    });
+    finish.flatten().unwrap_or(0)
+}

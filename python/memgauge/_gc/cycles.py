@@ -1,0 +1,39 @@
+"""Puts a reference cycle into words. It runs inside a collection."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from memgauge import _torch, _words
+
+_MAX_LINKS = 8
+
+
+def tensors(objects: list[Any]) -> list[tuple[int, int, int]]:
+    """The place of each tensor among `objects`, with the address and the size of its storage."""
+    found, seen = [], set()
+    with _torch.plain_tensors():
+        for place, each in enumerate(objects):
+            if torch.Tensor in type(each).__mro__:
+                for _, _, address, size in _torch.storages(each)[:1] or [("", 0, 0, 0)]:
+                    found.append((place, address, 0 if address in seen else size))
+                    seen.add(address)
+    return found
+
+
+def describe(ring: list[Any], tail: list[Any]) -> str:
+    """As in "`Probe.callback -> method -> Probe`, holding `.hidden`"."""
+    # It starts at something that the user wrote, and not inside its plumbing.
+    for _ in ring:
+        if not _words.is_plumbing(ring[-1], ring[0]):
+            break
+        ring, tail = [ring[-1], *ring[:-1]], [ring[0], *tail]
+    links = [_words.name_of(owner) + how for owner, how in _words.links([*ring, ring[0]])]
+    if len(links) > _MAX_LINKS:
+        links[_MAX_LINKS // 2 : -_MAX_LINKS // 2] = ["..."]
+    loop = " -> ".join([*links, _words.name_of(ring[0])])
+    held = "".join(how for _, how in _words.links([ring[0], *tail])[:_MAX_LINKS])
+    held = held.removeprefix(_words.CAPTURES).removeprefix(_words.VARIABLE)
+    return f"`{loop}`" + (f", holding `{held}`" if held else "")
