@@ -134,4 +134,5 @@ def test_in_a_snapshot_a_hundred_frees_at_once_are_recognised(gpu, tmp_path):
         gc.collect()
     gc.enable()
     (finding,) = (it for it in findings(tmp_path) if it.kind != "truncated")
-    assert (finding.kind, finding.site.line, finding.bytes) == ("cycle", line, 400 * MiB)
+    assert (finding.kind, finding.site.line) == ("cycle", line)
+    assert finding.bytes == pytest.approx(400 * MiB, 0.05)

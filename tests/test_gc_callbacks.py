@@ -100,7 +100,7 @@ def test_the_transformers_callback_collects_deeply_after_a_pause(tmp_path, pause
     trainer = trainer_of("cpu", tmp_path, [callback], lambda: None, **options)
     with deep_collections(lambda: trainer.state.global_step) as seen:
         trainer.train()
-    assert [it for it in seen if it] == [1, 3]
+    assert [it for it in seen if it] == [3]
 
 
 def steps(callback, count):

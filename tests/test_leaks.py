@@ -3,6 +3,7 @@
 import collections
 import gc
 import os
+import pickle
 import time
 import types
 import weakref
@@ -123,8 +124,11 @@ def test_the_steps_of_a_snapshot_with_no_marks_are_found(gpu, tmp_path, loop, le
             else:
                 train_step(model, optimizer, gpu, 8 + step % 3)
             line, kept[len(kept) * leaks :] = here(), [torch.ones(MiB, device=gpu)]
+    snapshot = pickle.loads((tmp_path / "dump.pickle").read_bytes())
+    (tmp_path / "dump.pickle").write_bytes(pickle.dumps(snapshot | {"external_annotations": []}))
     answer = memgauge.load(tmp_path).leaks()
-    assert (answer.conclusive, answer.steps_inferred, answer.steps) == (True, True, STEPS - 1)
+    assert (answer.conclusive, answer.steps_inferred) == (True, True)
+    assert answer.steps == STEPS - (loop == "inference")
     assert [(it.site.line, it.bytes_per_step) for it in answer.leaks] == [(line, 4 * MiB)] * leaks
 
 
@@ -135,8 +139,8 @@ def test_the_steps_of_a_snapshot_with_no_marks_are_found(gpu, tmp_path, loop, le
 def test_too_few_steps_are_said_in_words(tmp_path, steps, leaks, words):
     kept = []
     with memgauge.Session(tmp_path) as session:
-        for _ in range(steps):
-            kept[len(kept) * leaks :] = [torch.ones(MiB)]
+        for step in range(1, steps + 1):
+            kept[len(kept) * leaks :] = [torch.ones(step * MiB)]
             session.step()
     answer = memgauge.load(tmp_path).leaks()
     assert (answer.conclusive, answer.leaks) == (not words, ())
@@ -294,3 +298,10 @@ def test_a_process_that_piles_up_python_objects_is_named(job):
     """).run()
     (finding,) = findings(job.out, "host_growth")
     assert finding.message.startswith("Apart from its tensors, process")
+
+
+def test_of_the_real_snapshots_only_those_of_a_leaking_demo_have_a_leak(corpus):
+    found = {path.stem: memgauge.load(path).leaks().findings for path in corpus.glob("*.pickle")}
+    leaking = {name: [(it.kind, it.bytes) for it in all] for name, all in found.items() if all}
+    demos = ["empty-cache-calls", "expandable", "expandable-unmap", "two-devices-stitched"]
+    assert leaking == {f"npu-{name}": [("leak", 40 * MiB)] for name in demos}

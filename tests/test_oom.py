@@ -109,7 +109,8 @@ def test_frees_that_wait_on_another_stream(failing, tmp_path):
 def test_a_library_that_holds_much_of_the_device(failing, tmp_path):
     runtime, theirs = ctypes.CDLL(None), ctypes.c_void_p()
     with failing():
-        block(7000), torch.cuda.empty_cache()
+        block(7000)
+        torch.cuda.empty_cache()
         assert runtime.cudaMalloc(ctypes.byref(theirs), ctypes.c_size_t(5000 * MiB)) == 0
         block(4000)
     runtime.cudaFree(theirs)

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use foldhash::{HashMap, HashSet};
 use memgauge_policy::cycles::ENOUGH_BYTES;
 use memgauge_policy::size;
-use memgauge_trace::{StackId, fact};
+use memgauge_trace::{FrameKind, StackId, Stacks, fact};
 
 use crate::lives::{Life, NEVER};
 use crate::meaning::{Meanings, Phase};
@@ -89,7 +89,7 @@ pub fn find(view: &View<'_>, sites: &mut Sites<'_>, meanings: &mut Meanings<'_>)
                  tells which, and shows the loop."
             ),
         };
-        if bytes >= ENOUGH_BYTES || !is_capture {
+        if bytes >= ENOUGH_BYTES {
             cycles.findings.push(Finding::new(FindingKind::Cycle, Some(bytes), site, message));
         }
     }
@@ -126,14 +126,25 @@ fn bursts<'a>(view: &'a View<'_>, meanings: &mut Meanings<'_>) -> Vec<(&'a Life,
             groups.entry((burst, life.released_by, life.stack)).or_default().push(life);
         }
     }
-    let is_garbage = |blocks: &Vec<&Life>| match has_steps {
-        true => {
-            BTreeSet::from_iter(blocks.iter().map(|it| view.marks.before(it.from))).len() >= BURST.0
-        }
-        false => blocks.len() >= BURST.1,
+    let is_garbage = |blocks: &Vec<&Life>| {
+        let (stack, freer) = (blocks[0].stack, blocks[0].released_by);
+        let steps = blocks.iter().map(|it| view.marks.before(it.from));
+        let piled_up = if has_steps {
+            BTreeSet::from_iter(steps).len() >= BURST.0
+        } else {
+            blocks.len() >= BURST.1
+        };
+        piled_up && !meanings.of(stack).builds && !is_a_return(&view.trace.stacks, stack, freer)
     };
     let mut garbage: Vec<_> =
         groups.into_values().filter(is_garbage).flatten().map(|it| (it, 0)).collect();
     garbage.sort_by_key(|it| it.0.from);
     garbage
+}
+
+/// Whether `freer` is where a function on `stack` was called. Its variables die as it returns.
+fn is_a_return(stacks: &Stacks, stack: StackId, freer: StackId) -> bool {
+    let python =
+        |stack| stacks.frames(stack).filter(|it| it.kind == FrameKind::Python).collect::<Vec<_>>();
+    python(stack).ends_with(&python(freer))
 }

@@ -13,7 +13,7 @@ use crate::site::Sites;
 use crate::view::View;
 use crate::{Finding, FindingKind, Site, Unreadable, counted, total};
 
-/// It takes gains in so many steps after the first.
+/// It takes gains in so many steps. The first step counts only if it is just like the second.
 const MIN_GAINS: usize = 3;
 
 /// And so many where one block is replaced by a larger, as batches sorted by length do that too.
@@ -133,17 +133,19 @@ pub fn find(
     let growing: Vec<_> =
         growing.filter_map(|(stack, it)| Some((stack, growth(&it, &numbers)?))).collect();
 
-    let mut by_site = BTreeMap::<_, (u64, u64)>::new();
+    let mut by_site = BTreeMap::<_, (u64, f64)>::new();
     for (stack, growth) in growing.iter().filter(|it| it.1.gains >= MIN_GAINS) {
         let sum = by_site.entry(sites.frames(*stack)[0]).or_default();
-        *sum = (
-            sum.0.saturating_add(growth.bytes),
-            sum.1.saturating_add(growth.bytes.div_ceil(growth.steps)),
-        );
+        *sum =
+            (sum.0.saturating_add(growth.bytes), sum.1 + growth.bytes as f64 / growth.steps as f64);
     }
+    let by_site: Vec<_> = by_site
+        .into_iter()
+        .map(|(site, it)| (site, (it.0, (it.1.round() as u64).max(1))))
+        .collect();
     // An accelerator's allocator rounds each block up.
     let grain = if view.history.device.caches() { 512 } else { 1 };
-    let rate = total(by_site.values().map(|it| it.1.max(grain)));
+    let rate = total(by_site.iter().map(|it| it.1.1.max(grain)));
     let holders = holders(view, sites);
     let mut leaks: Vec<_> = (by_site.into_iter())
         .map(|(frame, (bytes, bytes_per_step))| Leak {
@@ -173,7 +175,7 @@ pub fn find(
         _ if !has_stacks && leaks.is_empty() => Some(
             "With no stacks, a small leak cannot be told from the rest. Record with stacks=\"python\".".into(),
         ),
-        3 if !growing.is_empty() => {
+        3 if leaks.is_empty() && !growing.is_empty() => {
             Some(format!("Memory grew in steps 2 and 3, which is too few to tell a leak from a warm-up. {how}"))
         }
         _ => None,
@@ -244,11 +246,10 @@ fn growth(spans: &[Span], numbers: &[u64]) -> Option<Growth> {
     let span = numbers[latest].saturating_sub(numbers[first]);
     let wait = numbers[*places[1]].saturating_sub(numbers[first]);
     let steps = span.saturating_add(wait).max(1);
-    (is_net && !was_released && !slows && !has_stopped).then_some(Growth {
-        bytes,
-        steps,
-        gains: gains.len(),
-    })
+    let at_first =
+        total(spans.iter().filter(|it| it.first == 0 && it.after > last).map(|it| it.size));
+    let gains = gains.len() + usize::from(first == 1 && gains[&1] == at_first);
+    (is_net && !was_released && !slows && !has_stopped).then_some(Growth { bytes, steps, gains })
 }
 
 #[cfg(test)]

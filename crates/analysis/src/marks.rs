@@ -30,10 +30,21 @@ impl Runs {
         later.iter().take(4096).find(|run| run.0 == phase).map(|run| (run.1, run.2))
     }
 
-    /// The moment before each forward pass that follows `phase`.
-    fn ends_of(&self, phase: Phase) -> Vec<u64> {
-        let pairs = self.0.windows(2).filter(|it| it[0].0 == phase && it[1].0 == Phase::Forward);
-        pairs.map(|pair| pair[1].1.saturating_sub(1)).collect()
+    /// The end of each run of `phase` that a forward pass follows, or nothing does. It lies just
+    /// before the next allocation, by when the run's temporaries are gone.
+    fn ends_of(&self, phase: Phase, lives: &[Life], events: u64) -> Vec<u64> {
+        let ends_a_step = |&at: &usize| {
+            self.0[at].0 == phase && self.0.get(at + 1).is_none_or(|it| it.0 == Phase::Forward)
+        };
+        let mut wait = 0;
+        let end = |at: usize| {
+            let last = self.0[at].2;
+            let next = lives.get(lives.partition_point(|it| it.from <= last));
+            // After the last one the job may free all that it has.
+            wait = next.map_or(wait, |it| it.from.saturating_sub(last + 1));
+            last.saturating_add(wait).min(events)
+        };
+        (0..self.0.len()).filter(ends_a_step).map(end).collect()
     }
 }
 
@@ -51,7 +62,7 @@ impl Marks {
         steps: &Steps,
         lives: &[Life],
         runs: &Runs,
-        infer: bool,
+        infer: Option<&mut Meanings<'_>>,
     ) -> Self {
         let is_kept = |&(_, moment): &(u64, u64)| {
             let after = history.stretches.partition_point(|it| it.first_ordinal <= moment);
@@ -63,13 +74,15 @@ impl Marks {
         let mut ends: Vec<_> = marked.filter(is_kept).collect();
         // A ring buffer drops events and keeps their annotations.
         ends.retain(|it| it.1 > 0);
-        if ends.len() >= 2 || !infer {
+        let Some(meanings) = infer.filter(|_| ends.len() < 2) else {
             return Self { ends, inferred: false };
-        }
+        };
+        let events = history.event_count();
         // A fused optimizer allocates nothing.
-        let by_phase = [Phase::Optimizer, Phase::Backward].map(|phase| runs.ends_of(phase));
+        let by_phase =
+            [Phase::Optimizer, Phase::Backward].map(|phase| runs.ends_of(phase, lives, events));
         let found = by_phase.into_iter().find(|it| it.len() >= 2 && is_even(it));
-        match found.or_else(|| by_period(lives, history.event_count())) {
+        match found.or_else(|| by_period(lives, events, meanings)) {
             Some(found) => Self { ends: (1..).zip(found).collect(), inferred: true },
             None => Self { ends, inferred: false },
         }
@@ -96,15 +109,25 @@ fn is_even(moments: &[u64]) -> bool {
 }
 
 /// The moments before the rarest allocation that comes round evenly, through most of the history.
-fn by_period(lives: &[Life], events: u64) -> Option<Vec<u64>> {
+fn by_period(lives: &[Life], events: u64, meanings: &mut Meanings<'_>) -> Option<Vec<u64>> {
     let mut moments = HashMap::<(StackId, u64), Vec<u64>>::default();
     for life in lives.iter().filter(|it| !it.inherited) {
         let size = if life.stack == StackId::EMPTY { life.size } else { 0 };
         moments.entry((life.stack, size)).or_default().push(life.from.saturating_sub(1));
     }
-    let periodic = moments.into_values().filter(|it| {
+    let mut periodic: Vec<_> = moments.into_iter().collect();
+    periodic.retain(|(_, it)| {
         it.len() >= 4 && it[it.len() - 1].saturating_sub(it[0]) >= events / 2 && is_even(it)
     });
+    let ((stack, _), moments) = periodic.into_iter().min_by_key(|(_, it)| (it.len(), it[0]))?;
+
+    // The layers of a model come round too, as it is built and within one pass in either direction.
+    let anchor = meanings.of(stack).clone();
+    let mut period = lives.iter().filter(|it| (moments[1]..moments[2]).contains(&it.from));
+    let leaves_the_pass = match anchor.phase {
+        Phase::Backward => period.any(|it| meanings.of(it.stack).phase != Phase::Backward),
+        _ => anchor.root.is_none() || period.any(|it| meanings.of(it.stack).root != anchor.root),
+    };
     // The first of them begins the first step.
-    periodic.min_by_key(|it| (it.len(), it[0])).map(|it| it[1..].to_vec())
+    (leaves_the_pass && !anchor.builds).then(|| moments[1..].to_vec())
 }

@@ -32,6 +32,8 @@ pub struct Meaning {
     /// It is where PyTorch's optimizers make their state.
     pub makes_state: bool,
     pub has_python: bool,
+    /// Where in the outermost `forward` it is.
+    pub root: Option<(Rc<str>, u32)>,
     /// The innermost module of the user's or a library's, or else of torch's.
     pub module: Option<Rc<str>>,
 }
@@ -81,7 +83,10 @@ fn read(frames: &[FrameView<'_>]) -> Meaning {
     let builds = python.iter().any(|(frame, torch)| {
         let in_a_module = torch.starts_with("nn/modules/");
         in_a_module && matches!(frame.name, "__init__" | "_apply" | "load_state_dict")
-            || matches!(frame.name, "from_pretrained" | "_init_sharded_param" | "init_flat_param")
+            || matches!(
+                frame.name,
+                "__deepcopy__" | "from_pretrained" | "_init_sharded_param" | "init_flat_param"
+            )
     });
     let communicates = python.first().is_some_and(|(_, torch)| {
         let computes = ["tensor", "_tensor", "optim", "algorithms/_checkpoint", "checkpoint"];
@@ -100,6 +105,10 @@ fn read(frames: &[FrameView<'_>]) -> Meaning {
         builds,
         makes_state: python.iter().any(|it| it.0.name == "_init_group"),
         has_python: !python.is_empty(),
+        root: python
+            .iter()
+            .rfind(|it| it.0.name == "forward")
+            .map(|it| (it.0.file.into(), it.0.line)),
         module: module.map(|(frame, torch)| module_name(frame, !torch.is_empty()).into()),
     }
 }

@@ -172,13 +172,14 @@ impl Run {
         findings.retain(|it| {
             matches!(it.kind, FindingKind::Leak | FindingKind::Cycle | FindingKind::HostGrowth)
         });
-        // Each process is judged by the device that tells most.
-        let told = self.summaries.iter().filter_map(|summary| {
-            let devices = summary.devices.iter();
-            Some(
-                &devices.max_by_key(|it| (it.report.device_type != "cpu", it.report.events))?.leaks,
-            )
-        });
+        // Beside an accelerator, the CPU may have too few events to tell anything.
+        let has_accelerator = self.devices().any(|it| it.device_type != "cpu");
+        let told: Vec<_> = self
+            .summaries()
+            .filter(|it| (it.report.device_type != "cpu") == has_accelerator)
+            .map(|it| &it.leaks)
+            .collect();
+        let told = told.into_iter();
         let doubts: Interner<_> = told.clone().filter_map(|it| it.doubt.clone()).collect();
         let mut notes: Vec<_> = doubts.into_iter().collect();
         notes.extend(self.worst().is_none().then(|| "No memory was recorded.".to_owned()));

@@ -24,7 +24,7 @@ impl<'a> View<'a> {
         let lives = lives::of(history);
         let runs = Runs::of(&lives, meanings);
         let infer = trace.capture().is_none() || trace.steps.count() == 0;
-        let marks = Marks::of(history, &trace.steps, &lives, &runs, infer);
+        let marks = Marks::of(history, &trace.steps, &lives, &runs, infer.then_some(meanings));
         let labels = labelled(&history.labels, &lives);
         Self { trace, history, scan: scan(history, &trace.steps), lives, runs, marks, labels }
     }

@@ -1,6 +1,6 @@
 //! The search for who holds a leak, and what the job's objects say of its blocks.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use memgauge_policy::growth::{Census, Order, Watch, Weight};
 use memgauge_recorder as recorder;
@@ -54,28 +54,33 @@ impl HolderSearch {
         census.nodes.extend(variables.iter().map(|it| (it.0 as u64, None)));
         let mut objects: Vec<_> = variables.into_iter().map(|it| it.1).collect();
         let (count, mut seen, mut tensors) = (objects.len(), HashSet::new(), Vec::new());
-        let mut is_tensor = HashMap::new();
-        let mut next = 0;
-        while let Some(object) = objects.get(next).cloned().filter(|_| objects.len() < MAX_OBJECTS)
-        {
+        let mut verdicts = HashMap::new();
+        let mut is_tensor = |object: &Bound<'py, PyAny>| {
             let bases = || object.get_type().mro().iter().any(|base| base.is(tensor_class));
-            let held = match next < count {
-                true => PyList::new(gc.py(), [&object])?,
-                false if *is_tensor.entry(object.get_type_ptr()).or_insert_with(bases) => {
-                    tensors.push(next);
-                    PyList::empty(gc.py())
-                }
-                false => referents_of.call1((&object,))?.cast_into::<PyList>()?,
+            *verdicts.entry(object.get_type_ptr()).or_insert_with(bases)
+        };
+        // A tensor that is in a list belongs to that, even if a variable has it too.
+        let (last, first): (Vec<_>, Vec<_>) = (0..count).partition(|&it| is_tensor(&objects[it]));
+        let (mut open, mut last) = (VecDeque::from(first), last.into_iter());
+        while let Some(node) = open.pop_front().or_else(|| last.next()) {
+            let held = match node < count {
+                true => PyList::new(gc.py(), [&objects[node]])?,
+                false => referents_of.call1((&objects[node],))?.cast_into::<PyList>()?,
             };
             for each in held {
                 // What the collector does not track holds no tensor.
-                if !seen.contains(&each.as_ptr()) && is_tracked.call1((&each,))?.is_truthy()? {
-                    seen.insert(each.as_ptr());
-                    census.nodes.push((each.as_ptr() as u64, Some(next)));
-                    objects.push(each);
+                if seen.contains(&each.as_ptr()) || !is_tracked.call1((&each,))?.is_truthy()? {
+                    continue;
                 }
+                match is_tensor(&each) {
+                    true => tensors.push(objects.len()),
+                    false if objects.len() < MAX_OBJECTS => open.push_back(objects.len()),
+                    false => continue,
+                }
+                seen.insert(each.as_ptr());
+                census.nodes.push((each.as_ptr() as u64, Some(node)));
+                objects.push(each);
             }
-            next += 1;
         }
         let weights: Vec<(u64, u64)> = weigh
             .call1((tensors.iter().map(|&it| &objects[it]).collect::<Vec<_>>(),))?

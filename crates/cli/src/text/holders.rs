@@ -39,6 +39,9 @@ pub fn holders(all: &[Holder], limit: usize, noun: &str, with_blocks: bool) -> S
                 site.code.clone().or(site.function.clone()).unwrap_or_default(),
             ]),
             (_, Some(name)) => row.push(paint(BOLD, &clip(&group_name(name), 60))),
+            _ if !kind.is_empty() => {
+                row.extend([kind.replace('_', " "), paint(DIM, explanation(holder.attribution))])
+            }
             _ => row.push(paint(DIM, explanation(holder.attribution))),
         }
         row
