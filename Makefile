@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 UV := $(BIN)/uv
+BENCHMARKS ?= read_snapshot many_ranks tune record_cpu record_cuda step gc_pause gc_ranks
 export PYO3_PYTHON := $(BIN)/python
 
 .PHONY: demo test lint install wheel bench test-pythons lock clean
@@ -30,10 +31,7 @@ wheel: $(VENV)/ready
 	$(BIN)/maturin build --locked --release --interpreter $(BIN)/python --out dist
 
 bench: install
-	$(BIN)/python benchmarks/read_snapshot.py
-	$(BIN)/python benchmarks/record_cpu.py
-	$(BIN)/python benchmarks/record_cuda.py
-	$(BIN)/python benchmarks/step.py
+	for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || exit; done
 
 # Other versions of Python and torch: see docs/development.md.
 test-pythons: wheel

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import simulated
 
-ROUNDS = 9
+ROUNDS, STEPS = 9, 120
 LOAD = """
 import gc, os, pickle, sys
 gc.disable()
@@ -59,7 +59,7 @@ def record(path):
 
     torch.cuda.memory._record_memory_history(stacks="python")
     step = llama_1b.build()
-    for _ in range(120):
+    for _ in range(STEPS):
         step()
     torch.cuda.memory._dump_snapshot(path)
     print(len(torch.cuda.memory._snapshot()["device_traces"][0]))

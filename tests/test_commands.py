@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 import time
@@ -42,9 +43,11 @@ def test_the_report_reads_as_intended(tmp_path):
         "  requested ▁▃▇██▃▃▃▇██▃▃▃▇██▃▃▃  45.0 MiB at the peak, 100 MiB reserved\n"
         "            3 steps, 20 events, 10.0 MiB live at the end\n"
         "\n"
-        "  30.0 MiB  67%  model.py:20  forward\n"
-        "  10.0 MiB  22%  model.py:5   forward\n"
-        "  5.00 MiB  11%  model.py:21  forward\n"
+        "  30.0 MiB  67%  temporaries  model.py:20  forward\n"
+        "  10.0 MiB  22%  other        model.py:5   forward\n"
+        "  5.00 MiB  11%  temporaries  model.py:21  forward\n"
+        "\n"
+        "Kinds are inferred from stacks and lifetimes.\n"
         "\n"
         "Next: memgauge peak a.pickle\n"
     )
@@ -68,7 +71,9 @@ def test_peak_adds_up_by_line_and_by_file(tmp_path):
     (device,) = json.loads(cli("peak", path, "--by", "file", "--json").stdout)["devices"]
     holders = [(it["site"]["file"], it["bytes"] // MiB, it["blocks"]) for it in device["holders"]]
     assert holders == [("/work/model.py", 35, 2), ("/work/train.py", 10, 1)]
-    assert "  30.0 MiB  67%  1 block  model.py:20  forward\n" in cli("peak", path).stdout
+    assert (
+        "  30.0 MiB  67%  1 block  temporaries  model.py:20  forward\n" in cli("peak", path).stdout
+    )
 
 
 def test_colour_is_only_for_a_terminal_and_names_cannot_add_any(tmp_path):
@@ -168,12 +173,12 @@ def test_a_version_1_capture_opens_whole(tmp_path):
     found = report(path)
     expected = json.loads(path.with_suffix(".json").read_text())
     assert [{key: it[key] for key in expected[0]} for it in found["devices"]] == expected
-    assert kinds(found) == []
+    assert kinds(found) == ["oom_full", "leak", "cycle", "retries"]
 
     (tmp_path / "cut").write_bytes(path.read_bytes()[:-200])
     cut = report(tmp_path / "cut")
-    assert kinds(cut) == ["truncated"]
-    assert "ended early" in cut["findings"][0]["message"]
+    (truncated,) = (it for it in cut["findings"] if it["kind"] == "truncated")
+    assert "ended early" in truncated["message"]
     assert 0 < cut["devices"][0]["events"] < found["devices"][0]["events"]
 
 
@@ -194,7 +199,9 @@ def test_a_line_that_holds_most_is_broken_down_by_the_library_lines_inside(tmp_p
                 frames(line, "/v/site-packages/trl/net.py") + frames(3, "train.py")[2:]
             )
     text = cli("report", save(tmp_path / "a", snapshot)).stdout
-    assert "45.0 MiB  100%  train.py:3   forward\n  30.0 MiB   67%  └ net.py:20  forward\n" in text
+    assert re.search(
+        r"45.0 MiB  100%.* train.py:3 .*\n  30.0 MiB   67%.* └ net.py:20  forward", text
+    )
 
 
 def test_an_oom_shows_the_state_at_the_failure_unless_the_job_got_over_it(tmp_path):
@@ -203,8 +210,10 @@ def test_an_oom_shows_the_state_at_the_failure_unless_the_job_got_over_it(tmp_pa
     fatal["device_traces"][0].append({**oom, "time_us": 99})
     caught["device_traces"][0].insert(2, {**oom, "time_us": 2})
     text = cli("report", save(tmp_path / "a", fatal)).stdout
-    assert text.startswith("Out of memory on cuda:0, after step 3.\nmodel.py:40 asked for 200 MiB")
-    assert "10.0 MiB  100%  model.py:5" in text
+    assert text.startswith(
+        "Out of memory on cuda:0, after step 3: full.\nmodel.py:40 asked for 200 MiB"
+    )
+    assert "10.0 MiB  100%  other  model.py:5" in text
     text = cli("report", save(tmp_path / "a", caught)).stdout
     assert text.startswith("Tensors peaked at 45.0 MiB")
     assert "1 request failed, and the job went on" in text

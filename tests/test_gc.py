@@ -17,7 +17,7 @@ from training import spike, update
 class Knot:
     """Only the collector can free it, and what it holds."""
 
-    alive = weakref.WeakSet()
+    alive = weakref.WeakSet()  # noqa: RUF012
 
     def __init__(self, load=None):
         self.me, self.load = self, load

@@ -128,7 +128,8 @@ def test_the_steps_of_a_snapshot_with_no_marks_are_found(gpu, tmp_path, loop, le
     (tmp_path / "dump.pickle").write_bytes(pickle.dumps(snapshot | {"external_annotations": []}))
     answer = memgauge.load(tmp_path).leaks()
     assert (answer.conclusive, answer.steps_inferred) == (True, True)
-    assert answer.steps == STEPS - (loop == "inference")
+    # Without an optimizer's own allocations, the last step has no visible end.
+    assert answer.steps == STEPS - (loop != "optimizer")
     assert [(it.site.line, it.bytes_per_step) for it in answer.leaks] == [(line, 4 * MiB)] * leaks
 
 
@@ -292,10 +293,15 @@ def test_workers_that_copy_a_list_by_walking_it_are_named(tmp_path):
 
 def test_a_process_that_piles_up_python_objects_is_named(job):
     job.write("""
-        kept = []
-        for step in range(50):
-            kept.append(os.urandom(1 << 20) * 12), time.sleep(0.1), update()
-    """).run()
+        import memgauge
+        # It grows with each reading, as those come more seldom on a busy machine.
+        kept = {}
+        with memgauge.Session("memgauge-out") as session:
+            while len(kept) < 8:
+                if (reading := session.step()["memory/host_process_mem"]) not in kept:
+                    kept[reading] = os.urandom(1 << 20) * 60
+                time.sleep(0.02)
+    """).python()
     (finding,) = findings(job.out, "host_growth")
     assert finding.message.startswith("Apart from its tensors, process")
 

@@ -113,7 +113,14 @@ def test_mem_info_needs_no_process_group_and_no_window(device, tmp_path, capsys)
             theirs = [torch.cuda.max_memory_reserved(), torch.cuda.max_memory_allocated()]
         profiler.step()
     found = lines(capsys)
-    labels = "step global_rank tp_rank dp_rank max_memory_reserved max_memory_allocated".split()
+    labels = [
+        "step",
+        "global_rank",
+        "tp_rank",
+        "dp_rank",
+        "max_memory_reserved",
+        "max_memory_allocated",
+    ]
     assert [list(line) for line in found] == [labels] * 3
     assert [list(line.values())[:4] for line in found] == [[step, 0, 0, 0] for step in range(3)]
     peaks = [line["max_memory_allocated"] for line in found]

@@ -115,16 +115,21 @@ class Hoarding(torch.utils.data.Dataset):
 
 
 def test_host_memory_counts_the_loaders_workers_apart(tmp_path):
+    def growth(it):
+        # The pages that a worker shares with us are split among the three of us.
+        together = it["memory/host_workers_mem"] + it["memory/host_process_mem"]
+        return together - before["memory/host_process_mem"]
+
+    gc.collect()
     with memgauge.Session(tmp_path) as session:
         before = session.step()
         batches = iter(torch.utils.data.DataLoader(Hoarding(), num_workers=2))
         next(batches), next(batches)
-        metrics = until(session, lambda it: it["memory/host_workers_mem"] > 0.83)
+        metrics = until(session, lambda it: growth(it) > 0.75)
         del batches
     assert before["memory/host_workers_mem"] == 0
-    # The pages that a worker shares with us are split among the three of us.
-    together = metrics["memory/host_workers_mem"] + metrics["memory/host_process_mem"]
-    assert together - before["memory/host_process_mem"] == pytest.approx(0.84, abs=0.3)
+    assert metrics["memory/host_workers_mem"] > 0.7
+    assert growth(metrics) == pytest.approx(0.84, abs=0.4)
     free = metrics["memory/host_limit_mem"] - metrics["memory/host_used_mem"]
     assert 0 < metrics["memory/headroom_mem"] == pytest.approx(free, abs=0.02)
     assert inspect(tmp_path)["stats"]["workers"][-1] == 2

@@ -104,7 +104,7 @@ def test_reduce_value_without_a_process_group():
     assert [reduce_value(exact, it) for it in ("sum", "min", "max")] == [exact] * 3
     assert [reduce_value(torch.tensor(2.5)), reduce_value(3, "avg")] == [2.5, 3]
     assert math.isnan(reduce_value(math.nan, "max"))
-    with pytest.raises(ValueError, match="^reduce_op"):
+    with pytest.raises(ValueError, match=r"^reduce_op"):
         reduce_value(1, "median")
 
 

@@ -23,7 +23,7 @@ block.__code__ = block.__code__.replace(co_filename="/site-packages/library.py")
 
 @pytest.fixture(params=["capture", "snapshot"])
 def failing(request, gpu, tmp_path):
-    """Records a block of code that must run out of memory. A snapshot is dumped once it has unwound."""
+    """Records code that must run out of memory. A snapshot is dumped once it has unwound."""
 
     @contextlib.contextmanager
     def record():

@@ -97,8 +97,9 @@ def test_activations_and_phases_at_a_peak_in_the_backward_pass(gpu, tmp_path, so
     assert kinds["optimizer_state"] == phases["optimizer"] == state
     assert kinds["activations"] == pytest.approx(2 * hidden + 2 * narrow, abs=8)
     assert kinds["temporaries"] >= 2 * hidden
+    # The peak comes between the gradient of a weight and that of its bias.
     assert kinds["gradients"] == sum(
-        it.nbytes for it in [*model[2].parameters(), *model[1].down.parameters()]
+        it.nbytes for it in [*model[2].parameters(), model[1].down.weight]
     )
     assert phases["forward"] >= 2 * hidden + narrow
     assert phases["backward"] >= 2 * hidden

@@ -6,7 +6,7 @@ from support import BIN, MEMGAUGE, MiB, kinds, warnings
 
 def peaks(job):
     found = job.report()
-    assert kinds(found) == []
+    assert kinds(found) == ["imbalance"] * (len(found["devices"]) > 1)
     return [(it["rank"], it["peak_requested_bytes"] // MiB, it["steps"]) for it in found["devices"]]
 
 

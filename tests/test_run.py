@@ -35,7 +35,7 @@ def test_the_example_learns_and_the_report_names_its_lines(tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
     first, last = map(float, re.findall(r"loss (\S+)", result.stdout))
     assert last < first - 1.5
-    assert re.search(r"train.py:\d+ +main +optimizer.step\(\)", result.stdout)
+    assert re.search(r"optimizer state +train.py:\d+ +optimizer.step\(\)", result.stdout)
     (device,) = report(tmp_path / "memgauge-out")["devices"]
     assert device["steps"] == 30
     assert {holder["site"]["file"] for holder in device["holders"] if holder["site"]} == {

@@ -282,6 +282,12 @@ def test_an_exception_of_the_jobs_signal_handler_is_never_swallowed(tmp_path):
 
 
 def test_starting_does_not_disturb_a_thread_that_is_building_a_tuple(tmp_path):
+    class Talkative(type):
+        def __getattribute__(cls, name):
+            time.sleep(0.001)
+            return super().__getattribute__(name)
+
+    _kept = Talkative("Status", (), {})()
     done = threading.Event()
 
     def build():

@@ -11,6 +11,8 @@ TYPE_CHECKING = False
 
 if TYPE_CHECKING:
     from memgauge._answers import (
+        Advice,
+        Candidate,
         Change,
         Check,
         DevicePeak,
@@ -23,11 +25,13 @@ if TYPE_CHECKING:
         Holder,
         Leak,
         Leaks,
+        Match,
         Oom,
         Peak,
         RankPauses,
         Report,
         Site,
+        Tune,
         Unreadable,
         Verdict,
     )
@@ -51,6 +55,8 @@ else:
 
 
 __all__ = [
+    "Advice",
+    "Candidate",
     "Change",
     "Check",
     "DevicePeak",
@@ -64,6 +70,7 @@ __all__ = [
     "Holder",
     "Leak",
     "Leaks",
+    "Match",
     "Oom",
     "Peak",
     "RankPauses",
@@ -72,6 +79,7 @@ __all__ = [
     "Session",
     "Site",
     "Trace",
+    "Tune",
     "Unreadable",
     "Verdict",
     "Window",

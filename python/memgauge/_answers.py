@@ -51,6 +51,16 @@ class Oom:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Advice:
+    """What to do about unused cache: a replayed `setting`, or a `stream` that strands it."""
+
+    setting: str | None
+    stream: int | None
+    bytes: int | None
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Fit:
     """The verdict of a dry run. `fits` is None if the job stopped for another reason."""
 
@@ -89,6 +99,7 @@ class DeviceReport(DevicePeak):
     final_reserved_bytes: int
     ooms: int
     last_oom: Oom | None
+    advice: tuple[Advice, ...]
     timeline: tuple[int | None, ...] = field(repr=False)
     kinds: tuple[Holder, ...] = field(repr=False)
 
@@ -239,3 +250,43 @@ class Check(_Answer):
 
     def __bool__(self) -> bool:
         return bool(self.passed) and not self.unreadable
+
+
+@dataclass(frozen=True, kw_only=True)
+class Match:
+    """How well a replay under the recorded settings reproduces the trace."""
+
+    exact: bool
+    requests: int
+    same_placements: int
+    peak_reserved_bytes: int
+    replayed_reserved_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """One replay. An empty `setting` means the defaults."""
+
+    setting: str
+    peak_reserved_bytes: int
+    retries: int
+    driver_calls: int
+    oom: bool
+    smallest_capacity_bytes: int | None
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Tune(_Answer):
+    """What `memgauge tune` says. The first candidate is as recorded."""
+
+    rank: int
+    device_type: str
+    device_index: int
+    limit_bytes: int | None
+    peak_requested_bytes: int
+    recorded: Match
+    candidates: tuple[Candidate, ...]
+    best: str | None
+    variable: str
+    message: str
+    notes: tuple[str, ...]

@@ -10,9 +10,9 @@ import typing
 from typing import Any, Literal, TypeVar
 
 from memgauge import _arguments, _native
-from memgauge._answers import Check, DeviceReport, Diff, Finding, Leaks, Peak, Report
+from memgauge._answers import Check, DeviceReport, Diff, Finding, Leaks, Peak, Report, Tune
 
-_A = TypeVar("_A", Report, Peak, Leaks, Diff, Check)
+_A = TypeVar("_A", Report, Peak, Leaks, Diff, Check, Tune)
 
 
 class ReadError(ValueError):
@@ -60,6 +60,15 @@ class Trace:
             no_leaks,
         )
         return _answer(Check, *answer)
+
+    def tune(self, *settings: str, capacity: int | str | None = None) -> Tune:
+        """The answer of `memgauge tune`, for these settings or with none for a search.
+
+        It reads the file again. Raises `ValueError` for a bad setting, or with nothing to replay.
+        """
+        return _answer(
+            Tune, *self._run.tune(settings, _arguments.optional_size("capacity", capacity))
+        )
 
     @property
     def devices(self) -> tuple[DeviceReport, ...]:

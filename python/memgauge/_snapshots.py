@@ -63,7 +63,8 @@ class Snapshots(_milestones.Listener):
 
     def _follow(self) -> None:
         """Has a history exactly while it should."""
-        assert self._window and self._schedule
+        assert self._window
+        assert self._schedule
         if not self._schedule.is_recording() or self._rank() is None:
             self._forget()
         elif not self._history:

@@ -62,7 +62,12 @@ pub fn find(trace: &Trace) -> Vec<Finding> {
         let who = format!("The {} of process {pid}", counted(most_workers, "data-loader worker"));
         finding(who, it, "A forked worker copies each page of Python objects that it reads, so keep the dataset's index in arrays or tensors, not in lists or dicts.")
     });
-    let of_process = steady(&own).map(|it| {
+    // A page that the workers copy also stops being shared for their parent.
+    let is_its_own = |&(from, to): &(Reading, Reading)| {
+        let theirs = to.2.saturating_sub(to.1).saturating_sub(from.2.saturating_sub(from.1));
+        (to.1 - from.1).saturating_sub(theirs / most_workers.max(1)) >= ENOUGH
+    };
+    let of_process = steady(&own).filter(is_its_own).map(|it| {
         finding(
             format!("Apart from its tensors, process {pid}"),
             it,

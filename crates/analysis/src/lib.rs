@@ -3,6 +3,7 @@
 //! A trace is first reduced to a [`Summary`], which is small, so that a run of any number of ranks
 //! can be read. The serialised forms of the answers are the commands' `--json`.
 
+mod advice;
 mod check;
 mod completeness;
 mod cycles;
@@ -24,8 +25,10 @@ mod scan;
 mod site;
 mod source;
 mod summary;
+mod tune;
 mod view;
 
+pub use advice::Advice;
 pub use check::{Check, Limits, Verdict};
 pub use diff::{Change, Diff};
 pub use holders::{Attribution, Grouping, Holder};
@@ -39,6 +42,7 @@ pub use report::{
 pub use run::Run;
 pub use site::Site;
 pub use summary::Summary;
+pub use tune::{Candidate, Match, Tune, TuneError, tune};
 
 /// A sum of figures from a file, which can be anything.
 fn total(values: impl IntoIterator<Item = u64>) -> u64 {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::{GcPauses, Grouping, Holder, Site};
+use crate::{Advice, GcPauses, Grouping, Holder, Site};
 
 /// The version of the JSON. It changes only if a key changes its meaning, which is not planned.
 pub const SCHEMA: u32 = 1;
@@ -67,6 +67,8 @@ pub struct DeviceReport {
     pub ooms: u64,
     /// The latest of them.
     pub last_oom: Option<Oom>,
+    /// What to do about memory that is reserved and unused.
+    pub advice: Vec<Advice>,
     /// The most requested bytes in each equal share of the events, where it is known.
     pub timeline: Vec<Option<u64>>,
     /// The largest holders at the requested peak.

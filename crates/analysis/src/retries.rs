@@ -34,12 +34,14 @@ pub fn find(view: &View<'_>, sites: &mut Sites<'_>, meanings: &Meanings<'_>) -> 
         }
     }
     let seen = total(by_stack.values().map(|it| it.0));
-    // PyTorch's own count is of the whole run, and has one for each failure too.
-    let counted_by_torch =
-        view.latest("num_alloc_retries").map(|it| it.saturating_sub(view.scan.ooms));
-    let retries = match counted_by_torch {
-        Some(0) => 0,
-        other => seen.max(other.unwrap_or(0)),
+    // PyTorch's own count is of the whole process, and has one for each failure too.
+    let counts = view.trace.steps.series(Some(view.history.device), "num_alloc_retries");
+    let retries = match counts.and_then(|it| it.values.first().zip(it.values.last())) {
+        Some((_, &last)) if last <= view.scan.ooms => 0,
+        Some((&first, &last)) => {
+            seen.max(last.saturating_sub(first).saturating_sub(view.scan.ooms))
+        }
+        None => seen,
     };
     let bytes = total(by_stack.values().map(|it| it.1));
     let site = by_stack

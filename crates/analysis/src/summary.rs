@@ -8,7 +8,8 @@ use crate::pauses::Pauses;
 use crate::site::Sites;
 use crate::view::View;
 use crate::{
-    DeviceReport, FileReport, Finding, Fit, Grouping, Holder, cycles, holders, host, oom, retries,
+    DeviceReport, FileReport, Finding, Fit, Grouping, Holder, advice, cycles, holders, host, oom,
+    retries,
 };
 
 /// A leaked graph has many sites. `leaks` lists them all.
@@ -123,10 +124,15 @@ impl Work<'_> {
             scan.last_oom.map(|it| oom::judge(view, it, sites, meanings)).unzip();
         let (headroom_bytes, cycles) = (headroom(view), cycles::find(view, sites, meanings));
         let leaks = leaks::find(view, headroom_bytes, &cycles.stacks, meanings.has_stacks, sites);
-        findings.extend(oom_finding);
+        let retries = retries::find(view, sites, meanings);
+        let advice = advice::find(view, last_oom.as_ref(), retries.is_some());
+        findings.extend(oom_finding.map(|mut finding| {
+            advice.iter().for_each(|it| finding.message += &format!(" {}", it.message));
+            finding
+        }));
         findings.extend(leaks.leaks.iter().take(LEAK_FINDINGS).map(Leak::finding));
         findings.extend(cycles.findings);
-        findings.extend(retries::find(view, sites, meanings));
+        findings.extend(retries);
         notes.extend(cycles.note);
 
         let live = view.live_at(highest.ordinal(history), meanings);
@@ -153,6 +159,7 @@ impl Work<'_> {
             final_reserved_bytes: scan.end.1.reserved,
             ooms: scan.ooms,
             last_oom,
+            advice,
             timeline: scan.timeline.clone(),
             holders: holders::by_line(&live, Some(highest_bytes), sites),
             kinds,

@@ -13,7 +13,7 @@ use memgauge_policy::gpu::{GPUS, Gpu};
 use memgauge_policy::size;
 
 use crate::run::{self, Simulation, Target};
-use crate::{check, export};
+use crate::{check, export, tune};
 
 /// The optimizer's state appears in the first step, the peak in the second, and the third confirms it.
 const DRY_RUN_STEPS: Option<NonZeroU64> = NonZeroU64::new(3);
@@ -89,6 +89,8 @@ pub enum Command {
     },
     /// Hold a run to limits, as a gate in CI: exit 0 if it keeps them, and 1 if not
     Check(check::Options),
+    /// Replay a trace under other allocator settings, and say which is best
+    Tune(tune::Options),
     /// Write a trace in another tool's format
     Export(export::Options),
     /// Say what works in this environment, and why the rest does not

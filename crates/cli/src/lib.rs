@@ -8,6 +8,7 @@ mod load;
 mod python;
 mod run;
 pub mod text;
+mod tune;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
@@ -20,6 +21,7 @@ use memgauge_analysis::Run;
 use memgauge_input::Selection;
 pub use python::Python;
 use serde::Serialize;
+pub use tune::tune;
 
 /// Bad usage or unreadable input.
 const EXIT_BAD_INPUT: u8 = 2;
@@ -64,6 +66,7 @@ fn dispatch(command: Command, python: Option<Python>) -> Result<u8> {
             Ok(if runs.iter().all(|it| it.unreadable.is_empty()) { 0 } else { EXIT_BAD_INPUT })
         }
         Command::Check(options) => check::run(options),
+        Command::Tune(options) => tune::run(options),
         Command::Export(options) => export::run(options),
         Command::Doctor { format } => {
             let checkup = doctor::examine(Python::or_find(python));

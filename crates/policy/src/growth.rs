@@ -124,6 +124,11 @@ impl Census {
     /// Adds up the weights of the tensors, each given with its node.
     pub fn weigh(&mut self, tensors: impl IntoIterator<Item = (usize, Weight)>) {
         self.weights.extend(tensors);
+        // Addresses are reused, so a thing is the same only if it is in the same place too.
+        for node in 0..self.nodes.len() {
+            let of_holder = self.nodes[node].1.map_or(0, |it| self.nodes[it].0);
+            self.nodes[node].0 ^= of_holder.wrapping_mul(0x9E37_79B9_7F4A_7C15).rotate_left(29);
+        }
         for node in (0..self.nodes.len()).rev() {
             if let (Some(&own), Some(holder)) = (self.weights.get(&node), self.nodes[node].1) {
                 let sum = self.weights.entry(holder).or_default();
@@ -206,7 +211,8 @@ mod tests {
             census
         };
         let before = census(50, &[60], 70, 10).into_weights();
-        let found = census(51, &[60, 61, 62], 71, 30).holders(&before);
+        // A new item has the address of the earlier total.
+        let found = census(51, &[60, 61, 70], 71, 30).holders(&before);
         assert_eq!(
             found.iter().map(|it| &it.way[..]).collect::<Vec<_>>(),
             [&[0, 2, 3][..], &[1, 5]]

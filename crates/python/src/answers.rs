@@ -33,6 +33,17 @@ impl Run {
         Ok((json(serde_json::to_string(&self.0.peak(by)))?, text::plain(&text::peak(&self.0, by))))
     }
 
+    fn tune(
+        &self,
+        py: Python<'_>,
+        tries: Vec<String>,
+        capacity: Option<u64>,
+    ) -> PyResult<(String, String)> {
+        let tune = py.detach(|| memgauge_cli::tune(&self.0, &tries, capacity));
+        let tune = tune.map_err(|error| PyValueError::new_err(format!("{error:#}")))?;
+        Ok((json(serde_json::to_string(&tune))?, text::plain(&text::tune(&tune))))
+    }
+
     fn leaks(&self) -> PyResult<(String, String)> {
         let leaks = self.0.leaks();
         Ok((json(serde_json::to_string(&leaks))?, text::plain(&text::leaks(&leaks))))

@@ -8,6 +8,7 @@ use memgauge_trace::{Device, DeviceKind, Role};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyType};
 
+use crate::classes::Sieve;
 use crate::recording::Recording;
 
 /// The search goes breadth first, so what it leaves out is far from any variable.
@@ -54,11 +55,8 @@ impl HolderSearch {
         census.nodes.extend(variables.iter().map(|it| (it.0 as u64, None)));
         let mut objects: Vec<_> = variables.into_iter().map(|it| it.1).collect();
         let (count, mut seen, mut tensors) = (objects.len(), HashSet::new(), Vec::new());
-        let mut verdicts = HashMap::new();
-        let mut is_tensor = |object: &Bound<'py, PyAny>| {
-            let bases = || object.get_type().mro().iter().any(|base| base.is(tensor_class));
-            *verdicts.entry(object.get_type_ptr()).or_insert_with(bases)
-        };
+        let mut sieve = Sieve::new(gc.py(), vec![tensor_class.clone()])?;
+        let mut is_tensor = |object: &Bound<'py, PyAny>| sieve.passes(object);
         // A tensor that is in a list belongs to that, even if a variable has it too.
         let (last, first): (Vec<_>, Vec<_>) = (0..count).partition(|&it| is_tensor(&objects[it]));
         let (mut open, mut last) = (VecDeque::from(first), last.into_iter());

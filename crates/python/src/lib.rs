@@ -4,6 +4,7 @@ mod accelerators;
 mod answers;
 mod census;
 mod checkpoints;
+mod classes;
 mod collections;
 mod command;
 mod inspect;
@@ -33,6 +34,8 @@ mod _native {
         is_checkpoint_companion, is_checkpoint_folder, is_weights, may_be_weights,
     };
     #[pymodule_export]
+    use super::classes::instances_of;
+    #[pymodule_export]
     use super::collections::GcListener;
     #[pymodule_export]
     use super::command::{claim_launch, main};
@@ -41,7 +44,7 @@ mod _native {
     #[pymodule_export]
     use super::monitor::{Monitor, Readings};
     #[pymodule_export]
-    use super::proofs::{instances_of, prove_cpu_hooks, prove_stacks, same_allocator};
+    use super::proofs::{prove_cpu_hooks, prove_stacks, same_allocator};
     #[pymodule_export]
     use super::recording::{
         Recording, count_cpu_tensors, is_listening, parse_size, parse_size_cap, set_rank,

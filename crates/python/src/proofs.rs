@@ -1,12 +1,10 @@
-//! The start-up proofs, and the search for tensors that exist already.
+//! The start-up proofs.
 //!
 //! Each proof gives `None` if it holds, and otherwise the reason for doubt.
 
-use std::collections::HashMap;
-
 use memgauge_recorder::{self as recorder, KnownFrame};
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyString, PyTuple};
+use pyo3::types::PyString;
 
 #[pyfunction]
 pub fn prove_stacks(py: Python<'_>) -> PyResult<Option<String>> {
@@ -38,22 +36,4 @@ pub fn prove_cpu_hooks(exercise: &Bound<'_, PyAny>) -> Option<String> {
 #[pyfunction]
 pub fn same_allocator(reference: (usize, u64), storages: Vec<(usize, u64)>) -> Option<Vec<bool>> {
     recorder::same_allocator(reference, &storages)
-}
-
-/// The objects of any of these classes that the collector knows.
-///
-/// In Python, other threads would run while we held its list of all objects, and one that is
-/// building a tuple fails if anyone else refers to that.
-#[pyfunction]
-#[pyo3(signature = (*classes))]
-pub fn instances_of<'py>(classes: &Bound<'py, PyTuple>) -> PyResult<Vec<Bound<'py, PyAny>>> {
-    let all = classes.py().import("gc")?.call_method0("get_objects")?.cast_into::<PyList>()?;
-    // By the order of bases, since a metaclass can make `issubclass` run any code.
-    let mut verdicts = HashMap::new();
-    let is_wanted = |object: &Bound<'py, PyAny>| {
-        let bases =
-            || object.get_type().mro().iter().any(|base| classes.iter().any(|it| base.is(it)));
-        *verdicts.entry(object.get_type_ptr()).or_insert_with(bases)
-    };
-    Ok(all.iter().filter(is_wanted).collect())
 }

@@ -16,7 +16,7 @@ def tensors(objects: list[Any]) -> list[tuple[int, int, int]]:
     found, seen = [], set()
     with _torch.plain_tensors():
         for place, each in enumerate(objects):
-            if torch.Tensor in type(each).__mro__:
+            if issubclass(type(each), torch.Tensor):
                 for _, _, address, size in _torch.storages(each)[:1] or [("", 0, 0, 0)]:
                     found.append((place, address, 0 if address in seen else size))
                     seen.add(address)

@@ -7,6 +7,7 @@ mod layout;
 mod leaks;
 mod ranks;
 mod report;
+mod tune;
 
 use std::path::PathBuf;
 
@@ -16,6 +17,7 @@ use layout::{BAD, BOLD, DIM, GOOD, paint, table};
 pub use leaks::leaks;
 use memgauge_analysis::Run;
 pub use report::{peak, report};
+pub use tune::tune;
 
 use crate::doctor::Checkup;
 
@@ -30,12 +32,18 @@ pub(crate) fn error(message: &str) -> String {
 
 /// The command to try after `report`.
 pub(crate) fn next_step(run: &Run, paths: &[PathBuf]) -> String {
-    let ([path], Some(_)) = (paths, run.worst()) else { return String::new() };
+    let ([path], Some(worst)) = (paths, run.worst()) else { return String::new() };
     let mut path = clean(&path.to_string_lossy());
     if !path.chars().all(|c| c.is_alphanumeric() || "/._-+=:,@".contains(c)) {
         path = format!("'{}'", path.replace('\'', r"'\''"));
     }
-    let command = if run.leaks().leaks.len() > 1 { "leaks" } else { "peak" };
+    let has_advice =
+        run.devices().nth(worst).is_some_and(|it| it.advice.iter().any(|it| it.setting.is_some()));
+    let command = match run.leaks().leaks.len() {
+        2.. => "leaks",
+        _ if has_advice => "tune",
+        _ => "peak",
+    };
     format!("\n{} memgauge {command} {path}\n", paint(DIM, "Next:"))
 }
 

@@ -130,7 +130,7 @@ impl<'a> Focus<'a> {
     fn covers(&self, finding: &Finding) -> bool {
         let oom = self.device.last_oom.as_ref();
         finding.rank == self.device.rank
-            && oom.is_some_and(|it| finding.message.ends_with(&it.message))
+            && oom.is_some_and(|it| finding.message.contains(&it.message))
     }
 
     fn holders(&self) -> String {
@@ -171,6 +171,7 @@ pub fn report(run: &Run) -> String {
         findings(report.findings.iter().filter(|it| !focus.covers(it)), has_ranks(&report)),
         picture(focus.device),
         focus.holders(),
+        focus.device.advice.iter().map(|it| paragraph(&clean(&it.message))).collect(),
         devices(run, &report),
         notes(&remarks(&report, focus.device)),
     ])

@@ -1,4 +1,7 @@
-"""Replacements for NeMo's memory and garbage-collection callbacks. `docs/moving.md` lists the differences."""
+"""Replacements for NeMo's memory and garbage-collection callbacks.
+
+`docs/moving.md` lists the differences.
+"""
 
 from memgauge.compat.nemo._collection import GarbageCollectionCallback
 from memgauge.compat.nemo._monitor import MemoryMonitor, reduce_value

@@ -34,7 +34,7 @@ class MemoryProfileCallback(Callback):
         self,
         dir: str | os.PathLike[str] = "/mem_profile",
         warn_cycles: bool = True,
-        ranks: Sequence[int] | None = [],  # noqa: B006
+        ranks: Sequence[int] | None = [],
     ) -> None:
         folder = _arguments.folder("dir", dir)
         self.dir = dir

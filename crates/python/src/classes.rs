@@ -1,0 +1,56 @@
+//! Tells objects by their class without running any of the job's code.
+//!
+//! A metaclass can make `isinstance`, and even a look at `__mro__`, run anything. Other threads and
+//! signal handlers would then run too, while we hold every object.
+
+use std::collections::HashMap;
+
+use pyo3::ffi::PyTypeObject;
+use pyo3::prelude::*;
+use pyo3::types::{PyList, PyType};
+
+/// Remembers a verdict for each class by its address, so the objects must outlive it.
+pub struct Sieve<'py> {
+    wanted: Vec<Bound<'py, PyType>>,
+    /// `type.__subclasscheck__`, which for two classes only compares their bases.
+    check: Bound<'py, PyAny>,
+    verdicts: HashMap<*mut PyTypeObject, bool>,
+}
+
+impl<'py> Sieve<'py> {
+    pub fn new(py: Python<'py>, wanted: Vec<Bound<'py, PyType>>) -> PyResult<Self> {
+        let check = py.get_type::<PyType>().getattr("__dict__")?.get_item("__subclasscheck__")?;
+        Ok(Self { wanted, check, verdicts: HashMap::new() })
+    }
+
+    pub fn passes(&mut self, object: &Bound<'py, PyAny>) -> bool {
+        *self.verdicts.entry(object.get_type_ptr()).or_insert_with(|| {
+            let verdict = |base| self.check.call1((base, object.get_type()))?.is_truthy();
+            self.wanted.iter().any(|base| verdict(base).unwrap_or(false))
+        })
+    }
+}
+
+/// The objects of any of these classes that the collector knows.
+///
+/// In Python, other threads would run while we held its list of all objects, and one that is
+/// building a tuple fails if anyone else refers to that.
+#[pyfunction]
+#[pyo3(signature = (*classes))]
+pub fn instances_of<'py>(
+    py: Python<'py>,
+    classes: Vec<Bound<'py, PyType>>,
+) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    let mut sieve = Sieve::new(py, classes)?;
+    let gc = py.import("gc")?;
+    // Before Python 3.12 any allocation can start a collection, which runs finalizers.
+    let was_enabled = gc.call_method0("isenabled")?.is_truthy()?;
+    gc.call_method0("disable")?;
+    let found = gc.call_method0("get_objects").and_then(|all| {
+        Ok(all.cast_into::<PyList>()?.iter().filter(|it| sieve.passes(it)).collect())
+    });
+    if was_enabled {
+        gc.call_method0("enable")?;
+    }
+    found
+}
