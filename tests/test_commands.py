@@ -49,7 +49,7 @@ def test_the_report_reads_as_intended(tmp_path):
         "\n"
         "Kinds are inferred from stacks and lifetimes.\n"
         "\n"
-        "Next: memgauge peak a.pickle\n"
+        "Next: memgauge view a.pickle\n"
     )
 
 

@@ -10,8 +10,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let trace = memgauge_snapshot::read(BufReader::new(std::fs::File::open(path)?))?;
     let history = trace.devices.first().ok_or("it has no device")?;
     let mut script = Script::new(&trace, history.device, &history.stretches[0], false);
-    let rules =
-        script.calibrate(&Settings::default(), (Limits::default(), None), Order::Creation, false).rules;
+    let rules = script
+        .calibrate(&Settings::default(), (Limits::default(), None), Order::Creation, false)
+        .rules;
     for text in ["", "expandable_segments:True", "max_split_size_mb:128"] {
         let settings = Settings::parse(text)?;
         let mut seconds = [0.0; 9].map(|_| {

@@ -8,6 +8,9 @@ mod check;
 mod completeness;
 mod cycles;
 mod diff;
+pub mod explore;
+mod focus;
+mod heat;
 mod holders;
 mod host;
 mod imbalance;
@@ -31,6 +34,8 @@ mod view;
 pub use advice::Advice;
 pub use check::{Check, Limits, Verdict};
 pub use diff::{Change, Diff};
+pub use focus::Focus;
+pub use heat::{Heat, HeatRow, Metric};
 pub use holders::{Attribution, Grouping, Holder};
 pub use kinds::Kind;
 pub use leaks::{Leak, Leaks};
@@ -41,7 +46,7 @@ pub use report::{
 };
 pub use run::Run;
 pub use site::Site;
-pub use summary::Summary;
+pub use summary::{Detail, Summary};
 pub use tune::{Candidate, Match, Tune, TuneError, tune};
 
 /// A sum of figures from a file, which can be anything.

@@ -8,43 +8,46 @@ use crate::meaning::{Meanings, Phase};
 
 /// Runs of allocations in one phase, each from its first moment to its last.
 #[derive(Debug, Default)]
-pub struct Runs(Vec<(Phase, u64, u64)>);
+pub struct Runs {
+    pub all: Vec<(Phase, u64, u64)>,
+    by_phase: [Vec<(u64, u64)>; 5],
+}
 
 impl Runs {
     pub fn of(lives: &[Life], meanings: &mut Meanings<'_>) -> Self {
-        let mut runs: Vec<(Phase, u64, u64)> = Vec::new();
+        let mut runs = Self::default();
         for life in lives.iter().filter(|it| !it.inherited) {
-            match (meanings.of(life.stack).phase, runs.last_mut()) {
+            match (meanings.of(life.stack).phase, runs.all.last_mut()) {
                 (Phase::Data | Phase::Other, _) => {}
                 (phase, Some(run)) if run.0 == phase => run.2 = life.from,
-                (phase, _) => runs.push((phase, life.from, life.from)),
+                (phase, _) => runs.all.push((phase, life.from, life.from)),
             }
         }
-        Self(runs)
+        runs.all.iter().for_each(|run| runs.by_phase[run.0 as usize].push((run.1, run.2)));
+        runs
     }
 
     /// The first and the last moment of the first run of `phase` that is not over by `moment`.
     pub fn next(&self, phase: Phase, moment: u64) -> Option<(u64, u64)> {
-        let later = &self.0[self.0.partition_point(|run| run.2 < moment)..];
-        // Further on than that it is of another step, and a search could take long.
-        later.iter().take(4096).find(|run| run.0 == phase).map(|run| (run.1, run.2))
+        let runs = &self.by_phase[phase as usize];
+        runs.get(runs.partition_point(|run| run.1 < moment)).copied()
     }
 
     /// The end of each run of `phase` that a forward pass follows, or nothing does. It lies just
     /// before the next allocation, by when the run's temporaries are gone.
     fn ends_of(&self, phase: Phase, lives: &[Life], events: u64) -> Vec<u64> {
         let ends_a_step = |&at: &usize| {
-            self.0[at].0 == phase && self.0.get(at + 1).is_none_or(|it| it.0 == Phase::Forward)
+            self.all[at].0 == phase && self.all.get(at + 1).is_none_or(|it| it.0 == Phase::Forward)
         };
         let mut wait = 0;
         let end = |at: usize| {
-            let last = self.0[at].2;
+            let last = self.all[at].2;
             let next = lives.get(lives.partition_point(|it| it.from <= last));
             // After the last one the job may free all that it has.
             wait = next.map_or(wait, |it| it.from.saturating_sub(last + 1));
             last.saturating_add(wait).min(events)
         };
-        (0..self.0.len()).filter(ends_a_step).map(end).collect()
+        (0..self.all.len()).filter(ends_a_step).map(end).collect()
     }
 }
 

@@ -47,7 +47,7 @@ fn segment_for(request: u64) -> u64 {
 }
 
 /// For each segment: its largest free piece, its free bytes, and the addresses of its blocks.
-fn free_space(state: &State) -> Vec<(u64, u64, Vec<u64>)> {
+pub fn free_space(state: &State) -> Vec<(u64, u64, Vec<u64>)> {
     let mut blocks: Vec<_> = state.blocks.iter().map(|(&at, block)| (at, block.size)).collect();
     blocks.sort_unstable();
     let of_segment = |(start, segment): (u64, memgauge_trace::Segment)| {
@@ -195,7 +195,7 @@ pub fn judge(
 }
 
 /// The blocks that keep segments from being given back, each sized as its share of their free bytes.
-fn pinning(live: &[Live], space: &[(u64, u64, Vec<u64>)]) -> Vec<Live> {
+pub fn pinning(live: &[Live], space: &[(u64, u64, Vec<u64>)]) -> Vec<Live> {
     let shares = space.iter().flat_map(|(_, free, blocks)| {
         blocks.iter().map(move |&it| (it, free / blocks.len() as u64))
     });

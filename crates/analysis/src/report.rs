@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use memgauge_trace::Device;
 use serde::Serialize;
 
 use crate::{Advice, GcPauses, Grouping, Holder, Site};
@@ -26,6 +27,14 @@ pub struct Report {
     pub files: Vec<FileReport>,
     /// The files that could not be.
     pub unreadable: Vec<Unreadable>,
+}
+
+impl Report {
+    /// A sentence for each unreadable file, and then the notes.
+    pub fn remarks(&self) -> impl Iterator<Item = String> {
+        let unreadable = self.unreadable.iter().map(|it| format!("{}: {}", it.path, it.message));
+        unreadable.chain(self.notes.iter().cloned())
+    }
 }
 
 /// One device of one process.
@@ -85,6 +94,11 @@ impl DeviceReport {
         self.last_oom.as_ref().filter(|oom| !oom.survived)
     }
 
+    /// The higher, the sooner to look at it.
+    pub fn urgency(&self) -> (bool, bool, u64) {
+        (self.fatal_oom().is_some(), self.device_type != "cpu", self.peak_requested_bytes)
+    }
+
     /// As PyTorch writes it.
     pub fn device_name(&self) -> String {
         match self.device_type {
@@ -132,6 +146,18 @@ pub struct Oom {
     pub culprits: Vec<Holder>,
 }
 
+impl Oom {
+    /// Its cause in a few words.
+    pub fn cause_in_words(&self) -> &'static str {
+        match self.cause {
+            FindingKind::OomFragmented => "fragmented",
+            FindingKind::OomPendingFrees => "frees were waiting for another stream",
+            FindingKind::OomExternal => "much is in use outside PyTorch's allocator",
+            _ => "full",
+        }
+    }
+}
+
 /// The kinds of [`Finding`], the most urgent first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -162,6 +188,21 @@ pub enum FindingKind {
     Truncated,
 }
 
+impl FindingKind {
+    /// Its name in JSON.
+    pub fn name(self) -> String {
+        serde_json::to_value(self)
+            .ok()
+            .and_then(|it| it.as_str().map(str::to_owned))
+            .unwrap_or_default()
+    }
+
+    /// Whether it ends a job.
+    pub fn is_fatal(self) -> bool {
+        self <= Self::Killed
+    }
+}
+
 /// Something that went wrong.
 #[derive(Debug, Clone, Serialize)]
 pub struct Finding {
@@ -175,6 +216,12 @@ pub struct Finding {
     pub site: Option<Site>,
     /// The whole of it, in words.
     pub message: String,
+    /// The place of its file among the run's, where it is of one file.
+    #[serde(skip)]
+    pub file: Option<usize>,
+    /// Its device, where it is of one.
+    #[serde(skip)]
+    pub device: Option<Device>,
 }
 
 impl Finding {
@@ -185,7 +232,7 @@ impl Finding {
         site: Option<Site>,
         message: String,
     ) -> Self {
-        Self { kind, rank: 0, bytes, site, message }
+        Self { kind, rank: 0, bytes, site, message, file: None, device: None }
     }
 }
 
@@ -209,6 +256,11 @@ pub struct FileReport {
 }
 
 impl FileReport {
+    /// The last part of its path.
+    pub fn name(&self) -> &str {
+        self.path.rsplit(['/', '\\']).next().unwrap_or_default()
+    }
+
     /// Its pipeline stage, where that is known.
     pub fn stage(&self) -> Option<u32> {
         ["pp", "pipeline", "pipe"].iter().find_map(|axis| self.mesh.get(*axis).copied())

@@ -14,7 +14,7 @@ const REPORTED_HOLDERS: usize = 20;
 /// The summaries of one run's processes.
 #[derive(Debug, Default)]
 pub struct Run {
-    summaries: Vec<Summary>,
+    pub(crate) summaries: Vec<Summary>,
     /// The files that could not be read.
     pub unreadable: Vec<Unreadable>,
     /// The captures of earlier runs that were left out, oldest first.
@@ -32,7 +32,8 @@ impl Run {
             device.report.rank = rank;
             device.leaks.leaks.iter_mut().for_each(|leak| leak.rank = rank);
         }
-        summary.findings.iter_mut().for_each(|finding| finding.rank = rank);
+        let file = Some(self.summaries.len());
+        summary.findings.iter_mut().for_each(|finding| (finding.rank, finding.file) = (rank, file));
         self.summaries.push(summary);
     }
 
@@ -50,12 +51,27 @@ impl Run {
         trainers.peek().is_some() && trainers.all(reached)
     }
 
+    /// Whether some process is still recording.
+    pub fn is_running(&self) -> bool {
+        self.summaries.iter().any(|it| it.ending == Some(Ending::Running))
+    }
+
+    /// Whether any file is of a rank other than 0.
+    pub fn has_ranks(&self) -> bool {
+        self.summaries.iter().any(|it| it.file.rank != 0)
+    }
+
     pub(crate) fn has_raised(&self) -> bool {
         self.summaries.iter().any(|it| it.ending == Some(Ending::Closed(Outcome::Raised)))
     }
 
     fn summaries(&self) -> impl Iterator<Item = &DeviceSummary> {
         self.summaries.iter().flat_map(|summary| &summary.devices)
+    }
+
+    /// The files that were read, by rank.
+    pub fn files(&self) -> impl Iterator<Item = &FileReport> {
+        self.summaries.iter().map(|it| &it.file)
     }
 
     /// Every device with all of its holders.
@@ -72,7 +88,7 @@ impl Run {
 
     /// The file of `rank`, or else that of the worst device.
     pub fn file_of(&self, rank: Option<u32>) -> Option<&FileReport> {
-        let mut files = self.summaries.iter().map(|it| &it.file);
+        let mut files = self.files();
         let mut by_device = self.files_and_devices().map(|it| it.0);
         match rank {
             Some(rank) => files.find(|file| file.rank == rank),
@@ -90,10 +106,7 @@ impl Run {
     /// The place in [`Self::devices`] of the one to look at first: one that ran out of memory, then
     /// an accelerator, then the highest peak.
     pub fn worst(&self) -> Option<usize> {
-        let urgency = |it: &DeviceReport| {
-            (it.fatal_oom().is_some(), it.device_type != "cpu", it.peak_requested_bytes)
-        };
-        let ranked = self.devices().enumerate().min_by_key(|(_, it)| Reverse(urgency(it)));
+        let ranked = self.devices().enumerate().min_by_key(|(_, it)| Reverse(it.urgency()));
         ranked.map(|(place, _)| place)
     }
 
@@ -108,13 +121,11 @@ impl Run {
 
     /// The most urgent kind first, and within a kind the largest.
     pub(crate) fn findings(&self) -> Vec<Finding> {
-        let fullest = self.summaries.iter().filter(|_| !self.guessed_ranks).filter_map(|summary| {
-            let devices = summary.devices.iter().map(|it| &it.report);
-            Some((
-                &summary.file,
-                devices.max_by_key(|it| (it.device_type != "cpu", it.peak_requested_bytes))?,
-            ))
-        });
+        let fullest = self
+            .summaries
+            .iter()
+            .filter(|_| !self.guessed_ranks)
+            .filter_map(|summary| Some((&summary.file, &summary.lead()?.report)));
         let mut findings: Vec<_> =
             self.summaries.iter().flat_map(|it| it.findings.clone()).collect();
         findings.extend(imbalance::find(&fullest.collect::<Vec<_>>()));

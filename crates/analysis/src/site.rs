@@ -32,7 +32,7 @@ impl Site {
 
 /// Whose code a frame is, from the least to the most telling.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Owner {
+pub enum Owner {
     /// C++.
     Nobody,
     Torch,
@@ -50,8 +50,9 @@ pub struct Sites<'a> {
 }
 
 impl<'a> Sites<'a> {
-    pub fn new(trace: &'a Trace) -> Self {
-        let sources = Sources::new(trace.capture().map(|it| &it.metadata));
+    /// Only `with_code` does it open the files that the trace names.
+    pub fn new(trace: &'a Trace, with_code: bool) -> Self {
+        let sources = Sources::new(trace.capture().filter(|_| with_code).map(|it| &it.metadata));
         Self { trace, owners: HashMap::default(), frames: HashMap::default(), sources }
     }
 
@@ -60,19 +61,22 @@ impl<'a> Sites<'a> {
     /// The site is the innermost frame in the user's own code; failing that, outside torch; failing
     /// that, in Python at all. The other is chosen in the same way among the frames that it called.
     pub fn frames(&mut self, stack: StackId) -> [Option<FrameId>; 2] {
-        let Self { trace, owners, frames, .. } = self;
-        let roots = trace.capture().map_or(&[][..], |it| &it.metadata.library_roots);
-        *frames.entry(stack).or_insert_with(|| {
-            let mut best = (Owner::Nobody, [None; 2]);
-            for id in trace.stacks.walk(stack) {
-                let owner =
-                    *owners.entry(id).or_insert_with(|| owner(trace.stacks.frame(id), roots));
-                if owner > best.0 {
-                    best = (owner, [Some(id), best.1[0]]);
-                }
+        if let Some(&known) = self.frames.get(&stack) {
+            return known;
+        }
+        let mut best = (Owner::Nobody, [None; 2]);
+        for id in self.trace.stacks.walk(stack) {
+            let owner = self.owner(id);
+            if owner > best.0 {
+                best = (owner, [Some(id), best.1[0]]);
             }
-            best.1
-        })
+        }
+        *self.frames.entry(stack).or_insert(best.1)
+    }
+
+    pub fn owner(&mut self, frame: FrameId) -> Owner {
+        let roots = self.trace.capture().map_or(&[][..], |it| &it.metadata.library_roots);
+        *self.owners.entry(frame).or_insert_with(|| owner(self.trace.stacks.frame(frame), roots))
     }
 
     pub fn describe(&mut self, frame: FrameId) -> Site {
@@ -191,7 +195,10 @@ mod tests {
             let frames: Vec<_> =
                 files.iter().map(|it| stacks.intern(FrameView::python(it, "f", 1))).collect();
             let stack = stacks.stack_of(frames.into_iter());
-            assert_eq!(Sites::new(&trace).site(stack).map(|it| it.file).as_deref(), expected);
+            assert_eq!(
+                Sites::new(&trace, false).site(stack).map(|it| it.file).as_deref(),
+                expected
+            );
         }
     }
 }

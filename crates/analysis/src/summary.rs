@@ -2,6 +2,7 @@ use memgauge_policy::size;
 use memgauge_trace::{Ending, Outcome, Trace, fact, stat};
 
 use crate::completeness::Gaps;
+use crate::heat::ByStep;
 use crate::leaks::{self, DeviceLeaks, Leak};
 use crate::meaning::Meanings;
 use crate::pauses::Pauses;
@@ -33,6 +34,22 @@ pub(crate) struct DeviceSummary {
     pub modules: Vec<Holder>,
     pub phases: Vec<Holder>,
     pub leaks: DeviceLeaks,
+    pub by_step: Option<ByStep>,
+}
+
+/// What a summary has beyond the figures of the report.
+#[derive(Debug, Clone, Copy)]
+pub struct Detail {
+    /// The text of each site's line, from the files that the trace names.
+    pub code: bool,
+    /// Some figures of each step, for [`crate::Run::heat`].
+    pub steps: bool,
+}
+
+impl Default for Detail {
+    fn default() -> Self {
+        Self { code: true, steps: false }
+    }
 }
 
 /// What the analyses of a trace's devices share, and what they add to.
@@ -44,13 +61,18 @@ struct Work<'a> {
 }
 
 impl Summary {
+    /// The device to look at first.
+    pub(crate) fn lead(&self) -> Option<&DeviceSummary> {
+        self.devices.iter().max_by_key(|it| it.report.urgency())
+    }
+
     /// Analyses a trace.
-    pub fn of(trace: &Trace) -> Self {
-        let (sites, meanings) = (Sites::new(trace), Meanings::new(trace));
+    pub fn of(trace: &Trace, detail: Detail) -> Self {
+        let (sites, meanings) = (Sites::new(trace, detail.code), Meanings::new(trace));
         let mut work = Work { sites, meanings, findings: host::find(trace), notes: Vec::new() };
         let views: Vec<_> =
             trace.devices.iter().map(|it| View::new(trace, it, &mut work.meanings)).collect();
-        let devices = views.iter().map(|view| work.device(view)).collect();
+        let devices = views.iter().map(|view| work.device(view, detail)).collect();
         let gaps = match trace.capture() {
             None => Gaps::of_snapshot(trace),
             Some(info) => Gaps::of_capture(trace, info, || {
@@ -101,10 +123,10 @@ fn pid(trace: &Trace) -> Option<u32> {
 }
 
 impl Work<'_> {
-    fn device(&mut self, view: &View<'_>) -> DeviceSummary {
+    fn device(&mut self, view: &View<'_>, detail: Detail) -> DeviceSummary {
         let Self { sites, meanings, findings, notes } = self;
         let View { trace, history, scan, .. } = view;
-        let (highest, highest_bytes) = scan.highest;
+        let ((highest, highest_bytes), earlier_findings) = (scan.highest, findings.len());
         if highest_bytes < scan.peak.requested {
             notes.push(format!(
                 "The events at the peak of {} are missing, so the holders shown are those of the \
@@ -133,6 +155,7 @@ impl Work<'_> {
         findings.extend(leaks.leaks.iter().take(LEAK_FINDINGS).map(Leak::finding));
         findings.extend(cycles.findings);
         findings.extend(retries);
+        findings[earlier_findings..].iter_mut().for_each(|it| it.device = Some(history.device));
         notes.extend(cycles.note);
 
         let live = view.live_at(highest.ordinal(history), meanings);
@@ -166,7 +189,13 @@ impl Work<'_> {
             kinds_inferred: view.infers_kinds(),
         };
         report.fit = fit(view, &report);
-        DeviceSummary { report, modules, phases, leaks }
+        DeviceSummary {
+            report,
+            modules,
+            phases,
+            leaks,
+            by_step: detail.steps.then(|| ByStep::of(view)),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 use foldhash::HashMap;
 use memgauge_trace::{DeviceTrace, Label, Trace, fact};
 
+use crate::kinds::Known;
 use crate::lives::{self, Life};
 use crate::marks::{Marks, Runs};
 use crate::meaning::Meanings;
@@ -17,6 +18,7 @@ pub struct View<'a> {
     pub marks: Marks,
     /// Each label, with the block that it is of.
     pub labels: Vec<(&'a Label, Life)>,
+    pub known: Known<'a>,
 }
 
 impl<'a> View<'a> {
@@ -24,9 +26,20 @@ impl<'a> View<'a> {
         let lives = lives::of(history);
         let runs = Runs::of(&lives, meanings);
         let infer = trace.capture().is_none() || trace.steps.count() == 0;
-        let marks = Marks::of(history, &trace.steps, &lives, &runs, infer.then_some(meanings));
+        let marks =
+            Marks::of(history, &trace.steps, &lives, &runs, infer.then_some(&mut *meanings));
         let labels = labelled(&history.labels, &lives);
-        Self { trace, history, scan: scan(history, &trace.steps), lives, runs, marks, labels }
+        let known = Known::of(&labels, &lives, &runs, meanings);
+        Self {
+            trace,
+            history,
+            scan: scan(history, &trace.steps),
+            lives,
+            runs,
+            marks,
+            labels,
+            known,
+        }
     }
 
     /// The latest value of one of the device's statistics.

@@ -13,7 +13,7 @@ use memgauge_policy::gpu::{GPUS, Gpu};
 use memgauge_policy::size;
 
 use crate::run::{self, Simulation, Target};
-use crate::{check, export, tune};
+use crate::{check, export, tune, view};
 
 /// The optimizer's state appears in the first step, the peak in the second, and the third confirms it.
 const DRY_RUN_STEPS: Option<NonZeroU64> = NonZeroU64::new(3);
@@ -91,6 +91,8 @@ pub enum Command {
     Check(check::Options),
     /// Replay a trace under other allocator settings, and say which is best
     Tune(tune::Options),
+    /// Explore a run in the browser: its timeline, any moment, and its ranks
+    View(view::Options),
     /// Write a trace in another tool's format
     Export(export::Options),
     /// Say what works in this environment, and why the rest does not

@@ -1,12 +1,17 @@
 //! `memgauge export`.
 
-use std::path::PathBuf;
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use clap::{Args, ValueEnum};
-use memgauge_input::Selection;
+use memgauge_analysis::explore::Explorer;
+use memgauge_analysis::{Detail, FileReport, Run};
+use memgauge_export::{html, parquet, perfetto, speedscope};
+use memgauge_snapshot::replace;
 
-use crate::{EXIT_BAD_INPUT, complain, load, say};
+use crate::load::Files;
+use crate::{EXIT_BAD_INPUT, complain, say, text};
 
 #[derive(Args)]
 pub struct Options {
@@ -18,46 +23,122 @@ pub struct Options {
     /// The file to write
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
-    /// The rank to take from a folder [default: the one that the report leads with]
+    /// The rank to take from a folder [default: all for perfetto and parquet, and otherwise the one
+    /// that the report leads with]
     #[arg(long, value_name = "R")]
     rank: Option<u32>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Format {
     /// A snapshot, for pytorch.org/memory_viz and torch.cuda._memory_viz
     Pickle,
+    /// Memory, steps and pauses of all ranks on one clock, for ui.perfetto.dev
+    Perfetto,
+    /// Flame graphs, for speedscope.app
+    Speedscope,
+    /// Events in FILE, with stacks and steps in two files beside it, for DuckDB or Spark
+    Parquet,
+    /// The report with its pictures, in one file that needs nothing else
+    Html,
 }
 
 pub fn run(options: Options) -> Result<u8> {
-    let Options { mut path, format: Format::Pickle, output, rank } = options;
-    let mut code = 0;
-    if path.is_dir() || rank.is_some() {
-        let run = load::with_progress(Selection::of(&[&path]));
-        complain(&run);
-        code = if run.unreadable.is_empty() { 0 } else { EXIT_BAD_INPUT };
-        if run.is_empty() {
-            return Ok(code);
+    let Options { path, format, output, rank } = options;
+    let files = Files::new(vec![path.clone()], Detail { code: true, steps: true });
+    let run = files.summarise(true);
+    complain(&run);
+    if run.is_empty() {
+        return Ok(EXIT_BAD_INPUT);
+    }
+    let lead =
+        run.file_of(rank).with_context(|| format!("{}: it has no such rank", path.display()))?;
+    let takes_all = rank.is_none() && matches!(format, Format::Perfetto | Format::Parquet);
+    let chosen = if takes_all { run.files().collect() } else { vec![lead] };
+
+    let mut outputs = vec![output.clone()];
+    if format == Format::Parquet {
+        outputs.extend(["stacks.parquet", "steps.parquet"].map(|it| output.with_extension(it)));
+    }
+    for output in outputs.iter().filter_map(|it| it.canonicalize().ok()) {
+        if run.files().any(|it| Path::new(&it.path).canonicalize().is_ok_and(|it| it == output)) {
+            bail!("{}: that is a file to be exported; choose another name", output.display());
         }
-        let Some(file) = run.file_of(rank) else {
-            bail!("{}: it has no such rank", path.display())
+    }
+    let job = Job { files: &files, run: &run, chosen: &chosen };
+    job.write(format, &outputs).with_context(|| format!("cannot write {}", output.display()))?;
+
+    let names: Vec<_> = outputs.iter().map(|it| it.to_string_lossy()).collect();
+    let from = if chosen.len() == 1 { lead.path.as_str().into() } else { path.to_string_lossy() };
+    let next = match format {
+        Format::Pickle => "Drop it on https://pytorch.org/memory_viz to see it.",
+        Format::Perfetto => "Drop it on https://ui.perfetto.dev to see it.",
+        Format::Speedscope => "Drop it on https://www.speedscope.app to see it.",
+        Format::Parquet => "They hold the events, the stacks and the steps.",
+        Format::Html => "Any browser shows it.",
+    };
+    say(&text::clean(&format!("Wrote {} from {from}. {next}", names.join(", "))));
+    Ok(if run.unreadable.is_empty() { 0 } else { EXIT_BAD_INPUT })
+}
+
+struct Job<'a> {
+    files: &'a Files,
+    run: &'a Run,
+    /// One at least. They are read in turn.
+    chosen: &'a [&'a FileReport],
+}
+
+impl Job<'_> {
+    fn open(&self, file: &FileReport) -> Result<Explorer> {
+        Ok(Explorer::new(self.files.read(&file.path)?))
+    }
+
+    fn write(&self, format: Format, outputs: &[PathBuf]) -> Result<()> {
+        replace(&outputs[0], |file| {
+            let (first, mut out) = (self.chosen[0], BufWriter::new(file));
+            match format {
+                Format::Pickle => memgauge_snapshot::write(self.open(first)?.trace(), &mut out)?,
+                Format::Speedscope => {
+                    speedscope::write(&self.open(first)?, self.run.title(), &mut out)?
+                }
+                Format::Html => out.write_all(self.page(first)?.as_bytes())?,
+                Format::Perfetto => self.perfetto(&mut out)?,
+                Format::Parquet => replace(&outputs[1], |stacks| {
+                    replace(&outputs[2], |steps| self.parquet([file, stacks, steps]))
+                })?,
+            }
+            Ok(out.flush()?)
+        })
+    }
+
+    fn page(&self, file: &FileReport) -> Result<String> {
+        let own = self.run.focuses().filter(|it| it.file.path == file.path);
+        let focus = own.max_by_key(|it| it.device.urgency()).context("no memory was recorded")?;
+        let explorer = self.open(file)?;
+        let scene = explorer.scene(&focus.device.device_name()).context("the file has changed")?;
+        Ok(html::render(self.run, &focus, &scene))
+    }
+
+    fn perfetto(&self, out: impl Write) -> Result<()> {
+        let (mut writer, by_file) =
+            (perfetto::Writer::new(out, self.chosen.len()), self.run.telling_paths().is_some());
+        for file in self.chosen {
+            let name = if by_file { file.name().to_owned() } else { format!("rank {}", file.rank) };
+            writer.add(&name, &self.open(file)?)?;
+        }
+        Ok(())
+    }
+
+    fn parquet(&self, outs: [&std::fs::File; 3]) -> Result<()> {
+        let absolute = |path: &Path| {
+            Ok::<_, std::io::Error>(
+                std::path::absolute(path)?.components().as_path().display().to_string(),
+            )
         };
-        path = file.path.clone().into();
+        let (mut writer, run) = (parquet::Writer::new(outs)?, absolute(&self.files.paths[0])?);
+        for file in self.chosen {
+            writer.add(&run, &absolute(file.path.as_ref())?, file.rank, &self.open(file)?)?;
+        }
+        Ok(writer.finish()?)
     }
-    if output.canonicalize().is_ok_and(|it| path.canonicalize().is_ok_and(|input| input == it)) {
-        bail!("{}: that is the file to be exported; choose another name", output.display());
-    }
-    let mut loaded =
-        Selection::of(&[&path]).load(&|_| {}, |trace| memgauge_snapshot::save(&trace, &output));
-    if let Some(problem) = loaded.unreadable.pop() {
-        return Err(problem.into());
-    }
-    for file in loaded.files {
-        file.value.with_context(|| format!("cannot write {}", output.display()))?;
-    }
-    let [path, output] = [path, output].map(|it| crate::text::clean(&it.to_string_lossy()));
-    say(&format!(
-        "Wrote {output} from {path}. Drop it on https://pytorch.org/memory_viz to see it."
-    ));
-    Ok(code)
 }

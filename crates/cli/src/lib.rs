@@ -9,6 +9,7 @@ mod python;
 mod run;
 pub mod text;
 mod tune;
+mod view;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
@@ -67,6 +68,7 @@ fn dispatch(command: Command, python: Option<Python>) -> Result<u8> {
         }
         Command::Check(options) => check::run(options),
         Command::Tune(options) => tune::run(options),
+        Command::View(options) => view::run(options),
         Command::Export(options) => export::run(options),
         Command::Doctor { format } => {
             let checkup = doctor::examine(Python::or_find(python));

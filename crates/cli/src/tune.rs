@@ -7,7 +7,6 @@ use clap::Args;
 use memgauge_analysis::{Run, Tune, TuneError};
 use memgauge_input::Selection;
 use memgauge_policy::size;
-use memgauge_trace::Trace;
 
 use crate::arguments::Format;
 use crate::{EXIT_BAD_INPUT, complain, json, load, print, text};
@@ -40,14 +39,13 @@ pub fn run(options: Options) -> Result<u8> {
 pub fn tune(run: &Run, tries: &[String], capacity: Option<u64>) -> Result<Tune> {
     let worst = run.worst().and_then(|place| run.files_and_devices().nth(place));
     let (file, device) = worst.context("no memory was recorded, so there is nothing to tune")?;
-    let replay = |trace: Trace| {
-        memgauge_analysis::tune(&trace, (device.device_type, device.device_index), tries, capacity)
-    };
-    let mut loaded = Selection::of(&[&file.path]).load(&|_| {}, replay);
-    if let Some(problem) = loaded.unreadable.pop() {
-        return Err(problem.into());
-    }
-    match loaded.files.pop().context("the file is gone")?.value {
+    let trace = memgauge_input::read(file.path.as_ref())?;
+    match memgauge_analysis::tune(
+        &trace,
+        (device.device_type, device.device_index),
+        tries,
+        capacity,
+    ) {
         Ok(tune) => Ok(Tune { rank: file.rank, unreadable: run.unreadable.clone(), ..tune }),
         Err(error @ (TuneError::Cpu | TuneError::NoHistory)) => {
             Err(anyhow!("{}: {error}", file.path))

@@ -74,6 +74,11 @@ pub struct Run<T> {
     pub earlier: Vec<PathBuf>,
 }
 
+/// Reads one file.
+pub fn read(path: &Path) -> Result<Trace, Unreadable> {
+    open::trace(path, &|_| {}).map_err(|problem| Unreadable { path: path.to_owned(), problem })
+}
+
 /// The files that some paths stand for.
 #[derive(Debug, Default)]
 pub struct Selection {
@@ -126,6 +131,11 @@ impl Selection {
     /// Whether there is no file to read.
     pub fn is_empty(&self) -> bool {
         self.files.is_empty()
+    }
+
+    /// The files to read.
+    pub fn paths(&self) -> impl ExactSizeIterator<Item = &Path> {
+        self.files.iter().map(|file| &*file.path)
     }
 
     /// The bytes on disk that [`Self::load`] will go through.

@@ -20,7 +20,7 @@ pub use error::Error;
 use heap::Heap;
 use memgauge_trace::Trace;
 use sniff::Format;
-pub use write::{save, write};
+pub use write::{replace, save, write};
 
 /// Whether a file that starts with these bytes, of which 512 are enough, holds a model's weights.
 pub fn is_checkpoint(start: &[u8]) -> bool {

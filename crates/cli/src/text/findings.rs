@@ -8,8 +8,7 @@ const NOTES: usize = 6;
 
 /// Its name in JSON, and its colour.
 fn title(kind: FindingKind) -> String {
-    let name = serde_json::to_value(kind).unwrap_or_default();
-    paint(if kind <= FindingKind::Killed { BAD } else { WARY }, name.as_str().unwrap_or_default())
+    paint(if kind.is_fatal() { BAD } else { WARY }, &kind.name())
 }
 
 /// The first finding of each kind, and how many more there are.

@@ -42,7 +42,7 @@ pub(crate) fn next_step(run: &Run, paths: &[PathBuf]) -> String {
     let command = match run.leaks().leaks.len() {
         2.. => "leaks",
         _ if has_advice => "tune",
-        _ => "peak",
+        _ => "view",
     };
     format!("\n{} memgauge {command} {path}\n", paint(DIM, "Next:"))
 }

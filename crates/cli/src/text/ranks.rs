@@ -9,10 +9,6 @@ use super::layout::{DIM, clean, number, paint, table};
 
 const ROWS: usize = 8;
 
-pub fn file_name(path: &str) -> String {
-    clean(path.rsplit(['/', '\\']).next().unwrap_or(path))
-}
-
 /// Every device if they are few, and otherwise the fullest, with one of each pipeline stage first.
 pub fn devices(run: &Run, report: &Report) -> String {
     // Beside an accelerator, a few scalars on the CPU are not worth a row.
@@ -42,7 +38,7 @@ pub fn devices(run: &Run, report: &Report) -> String {
     let cells = |&(file, device): &(&FileReport, &DeviceReport)| {
         [
             ("stage", file.stage().map(|it| it.to_string())),
-            ("file", by_file.then(|| file_name(&file.path))),
+            ("file", by_file.then(|| clean(file.name()))),
             ("rank", (!by_file).then(|| device.rank.to_string())),
             ("device", Some(device.device_name())),
             ("requested", Some(size::format(device.peak_requested_bytes))),

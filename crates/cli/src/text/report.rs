@@ -1,15 +1,14 @@
 //! `report` and `peak`. The verdict comes first, and a report fits one screen.
 
-use memgauge_analysis::{DeviceReport, Finding, FindingKind, Grouping, Oom, Report, Run};
+use memgauge_analysis::{DeviceReport, Finding, FindingKind, Focus, Grouping, Report, Run};
 use memgauge_policy::size;
 
 use super::findings::{findings, notes};
 use super::holders::holders;
 use super::layout::{
-    ACCENT, BAD, BOLD, DIM, GOOD, WARY, clean, counted, join, number, paint, paragraph, sparkline,
-    table,
+    ACCENT, BAD, BOLD, DIM, GOOD, WARY, clean, counted, join, paint, paragraph, sparkline, table,
 };
-use super::ranks::{devices, file_name};
+use super::ranks::devices;
 
 const REPORT_HOLDERS: usize = 8;
 const PEAK_HOLDERS: usize = 40;
@@ -17,50 +16,18 @@ const CULPRITS: usize = 3;
 
 const INFERRED: &str = "Kinds are inferred from stacks and lifetimes.";
 
-/// The device that the text is about.
-struct Focus<'a> {
-    device: &'a DeviceReport,
-    /// `rank 3 (cuda:3)`.
-    name: String,
+/// The text about one device.
+struct Text<'a>(Focus<'a>);
+
+impl<'a> std::ops::Deref for Text<'a> {
+    type Target = Focus<'a>;
+
+    fn deref(&self) -> &Focus<'a> {
+        &self.0
+    }
 }
 
-impl<'a> Focus<'a> {
-    fn of(run: &'a Run, report: &Report) -> Option<Self> {
-        let place = run.worst()?;
-        let (file, device) = run.files_and_devices().nth(place)?;
-        let name =
-            format!("{}{}", if device.simulated { "simulated " } else { "" }, device.device_name());
-        let name = match run.telling_paths() {
-            Some(paths) => format!("{name} of {}", file_name(paths[place])),
-            None if has_ranks(report) => {
-                let stage = file.stage().map(|it| format!(", pipeline stage {it}"));
-                format!("rank {} ({name}{})", device.rank, stage.unwrap_or_default())
-            }
-            None if name == "cpu" => "the CPU".to_owned(),
-            None => name,
-        };
-        Some(Self { device, name })
-    }
-
-    fn when(&self, step: Option<u64>) -> String {
-        match step {
-            Some(step) if step > self.device.steps => {
-                format!(", after step {}", number(self.device.steps))
-            }
-            Some(step) => format!(", in step {}", number(step)),
-            None => String::new(),
-        }
-    }
-
-    fn peak(&self) -> String {
-        let Self { device, name } = self;
-        let bytes = size::format(device.peak_requested_bytes);
-        match device.events {
-            0 => format!("Tensors held {bytes} on {name}."),
-            _ => format!("Tensors peaked at {bytes} on {name}{}.", self.when(device.peak_step)),
-        }
-    }
-
+impl Text<'_> {
     /// What a dry run was for. Empty for any other.
     fn fit(&self) -> String {
         let device = self.device;
@@ -93,21 +60,17 @@ impl<'a> Focus<'a> {
     }
 
     fn verdict(&self) -> String {
-        let Self { device, name } = self;
-        let mut text = self.fit();
-        text += &match device.fatal_oom() {
-            Some(oom) => paragraph(&paint(
-                BAD,
-                &format!("Out of memory on {name}{}: {}.", self.when(oom.step), cause(oom)),
-            )),
-            None => paragraph(&paint(BOLD, &(self.peak() + &self.headroom()))),
-        };
+        let (device, mut text) = (self.device, self.fit());
+        text += &paragraph(&match device.fatal_oom() {
+            Some(_) => paint(BAD, &clean(&self.headline())),
+            None => paint(BOLD, &clean(&(self.headline() + &self.headroom()))),
+        });
         if let Some(oom) = &device.last_oom {
             let failed = format!(
                 "{} failed, and the job went on. The last was{} ({}). ",
                 counted(device.ooms, "request"),
                 self.when(oom.step).trim_start_matches(','),
-                cause(oom),
+                oom.cause_in_words(),
             );
             text += &paragraph(&format!(
                 "{}{}",
@@ -158,17 +121,13 @@ impl<'a> Focus<'a> {
 /// The text of `memgauge report`.
 pub fn report(run: &Run) -> String {
     let report = run.report();
-    let Some(focus) = Focus::of(run, &report) else {
+    let Some(focus) = run.lead().map(Text) else {
         let headline = paragraph(&paint(BOLD, "No memory was recorded."));
-        return join([
-            headline,
-            findings(&report.findings, has_ranks(&report)),
-            notes(&report.notes),
-        ]);
+        return join([headline, findings(&report.findings, run.has_ranks()), notes(&report.notes)]);
     };
     join([
         focus.verdict(),
-        findings(report.findings.iter().filter(|it| !focus.covers(it)), has_ranks(&report)),
+        findings(report.findings.iter().filter(|it| !focus.covers(it)), run.has_ranks()),
         picture(focus.device),
         focus.holders(),
         focus.device.advice.iter().map(|it| paragraph(&clean(&it.message))).collect(),
@@ -196,7 +155,7 @@ fn remarks(report: &Report, device: &DeviceReport) -> Vec<String> {
 /// The text of `memgauge peak`, which is of the device that the report leads with.
 pub fn peak(run: &Run, by: Grouping) -> String {
     let (summary, peak) = (run.report(), run.peak(by));
-    let (Some(place), Some(focus)) = (run.worst(), Focus::of(run, &summary)) else {
+    let (Some(place), Some(focus)) = (run.worst(), run.lead()) else {
         return report(run);
     };
     let noun = match by {
@@ -218,24 +177,11 @@ pub fn peak(run: &Run, by: Grouping) -> String {
         remarks.insert(0, format!("For the {others}, add --json{or}."));
     }
     join([
-        paragraph(&paint(BOLD, &focus.peak())),
-        findings(gaps, has_ranks(&summary)),
+        paragraph(&paint(BOLD, &clean(&focus.peak()))),
+        findings(gaps, run.has_ranks()),
         holders(&peak.devices[place].holders, PEAK_HOLDERS, noun, true),
         notes(&remarks),
     ])
-}
-
-fn has_ranks(report: &Report) -> bool {
-    report.files.iter().any(|file| file.rank != 0)
-}
-
-fn cause(oom: &Oom) -> &'static str {
-    match oom.cause {
-        FindingKind::OomFragmented => "fragmented",
-        FindingKind::OomPendingFrees => "frees were waiting for another stream",
-        FindingKind::OomExternal => "much is in use outside PyTorch's allocator",
-        _ => "full",
-    }
 }
 
 fn picture(device: &DeviceReport) -> String {

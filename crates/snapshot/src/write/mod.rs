@@ -16,9 +16,17 @@ const SMALL_SEGMENT: u64 = 2 << 20;
 
 /// [`write`]s to a temporary name beside `path`, and renames that, so `path` is never half a file.
 pub fn save(trace: &Trace, path: &Path) -> io::Result<()> {
+    replace(path, |file| write(trace, file))
+}
+
+/// Has `write` fill a new file, which takes the place of `path` only once it is whole.
+pub fn replace<E: From<io::Error>>(
+    path: &Path,
+    write: impl FnOnce(&std::fs::File) -> Result<(), E>,
+) -> Result<(), E> {
     // A device or a pipe must be written to, and not replaced.
     if path.metadata().is_ok_and(|it| !it.is_file() && !it.is_dir()) {
-        return write(trace, std::fs::File::create(path)?);
+        return write(&std::fs::File::create(path)?);
     }
     let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
     let folder = path.parent().unwrap_or(&path);
@@ -26,8 +34,8 @@ pub fn save(trace: &Trace, path: &Path) -> io::Result<()> {
     let file = tempfile::Builder::new()
         .prefix(".memgauge-")
         .make_in(folder, |it| std::fs::File::create_new(it))?;
-    write(trace, file.as_file())?;
-    file.persist(path).map(drop).map_err(|failure| failure.error)
+    write(file.as_file())?;
+    file.persist(path).map(drop).map_err(|failure| failure.error.into())
 }
 
 /// Writes the accelerators, or the CPU as device 0 where there is none.

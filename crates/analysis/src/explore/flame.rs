@@ -1,0 +1,115 @@
+//! What is live at a moment, as a tree of calls.
+
+use std::cmp::Reverse;
+
+use foldhash::HashMap;
+use memgauge_trace::FrameId;
+use serde::Serialize;
+
+use super::moment::{MAX_FRAMES, by_stack};
+use super::{Filter, Scene};
+use crate::site::{Owner, Sites};
+use crate::{Kind, Site};
+
+/// A node below this share of the whole would be under a pixel, and is left out.
+const SMALLEST: u64 = 2000;
+const MAX_NODES: usize = 6000;
+
+/// A flame graph.
+#[derive(Debug, Clone, Serialize)]
+pub struct Flame {
+    /// Its width.
+    pub bytes: u64,
+    /// Each comes before those that it calls.
+    pub nodes: Vec<FlameNode>,
+}
+
+/// One call.
+#[derive(Debug, Clone, Serialize)]
+pub struct FlameNode {
+    /// 0 for the outermost.
+    pub depth: usize,
+    /// The bytes to its left.
+    pub start: u64,
+    /// Its own and its callees'.
+    pub bytes: u64,
+    /// `None` for blocks with no stack.
+    pub site: Option<Site>,
+    /// The kind of nearly all of it, if there is one.
+    pub kind: Option<Kind>,
+    /// Whether it is the user's own code.
+    pub own: bool,
+}
+
+#[derive(Default)]
+struct Node {
+    frame: Option<FrameId>,
+    bytes: u64,
+    kinds: Vec<(Kind, u64)>,
+    children: Vec<usize>,
+}
+
+impl Scene<'_> {
+    /// Without `all_frames`, those of C++ and of torch itself are left out, but for the innermost.
+    pub fn flame(&self, filter: Filter<'_>, all_frames: bool) -> Flame {
+        let (mut sites, mut live) = (Sites::new(self.trace, false), self.live(filter));
+        let (mut tree, mut known) = (vec![Node::default()], HashMap::default());
+        live.sort_by_key(|it| it.kind);
+        for share in live.chunk_by(|a, b| a.kind == b.kind).flat_map(by_stack) {
+            let mut innermost = true;
+            let is_shown = |&frame: &FrameId| match sites.owner(frame) {
+                Owner::Nobody => all_frames,
+                owner => std::mem::take(&mut innermost) || all_frames || owner != Owner::Torch,
+            };
+            let mut frames: Vec<_> = self
+                .trace
+                .stacks
+                .walk(share.stack)
+                .filter(is_shown)
+                .take(MAX_FRAMES)
+                .map(Some)
+                .collect();
+            frames.resize(frames.len().max(1), None);
+            tree[0].bytes = tree[0].bytes.saturating_add(share.bytes);
+            frames.into_iter().rev().fold(0, |caller: usize, frame| {
+                let place = *known.entry((caller, frame)).or_insert_with(|| {
+                    let place = tree.len();
+                    tree.push(Node { frame, ..Node::default() });
+                    tree[caller].children.push(place);
+                    place
+                });
+                let node = &mut tree[place];
+                node.bytes = node.bytes.saturating_add(share.bytes);
+                match node.kinds.last_mut() {
+                    Some(last) if last.0 == share.kind => {
+                        last.1 = last.1.saturating_add(share.bytes)
+                    }
+                    _ => node.kinds.push((share.kind, share.bytes)),
+                }
+                place
+            });
+        }
+
+        let mut flame = Flame { bytes: tree[0].bytes, nodes: Vec::new() };
+        let mut open = std::collections::VecDeque::from([(0, 0, 0)]);
+        while let Some((place, depth, mut start)) =
+            open.pop_front().filter(|_| flame.nodes.len() < MAX_NODES)
+        {
+            let mut children = std::mem::take(&mut tree[place].children);
+            children.retain(|&it| tree[it].bytes > flame.bytes / SMALLEST);
+            children.sort_by_key(|&it| Reverse(tree[it].bytes));
+            for child in children {
+                let Node { frame, bytes, ref kinds, .. } = tree[child];
+                let kind = kinds.iter().find(|it| it.1 >= bytes - bytes / 10).map(|it| it.0);
+                let (site, own) = (
+                    frame.map(|it| sites.describe(it)),
+                    frame.is_some_and(|it| sites.owner(it) == Owner::User),
+                );
+                flame.nodes.push(FlameNode { depth, start, bytes, site, kind, own });
+                open.push_back((child, depth + 1, start));
+                start = start.saturating_add(bytes);
+            }
+        }
+        flame
+    }
+}

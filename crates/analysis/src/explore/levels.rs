@@ -1,0 +1,165 @@
+//! The bytes in each band at any moment, and the highest moment of any range, from checkpoints.
+
+use memgauge_trace::{Action, Device, DeviceTrace, Events, Usage};
+
+use super::bands::{BANDS, REST};
+use crate::lives::Life;
+use crate::total;
+
+/// Events between checkpoints.
+const STRIDE: usize = 256;
+
+/// The bytes at one moment.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Level {
+    pub usage: Usage,
+    /// For each stacking. These wrap, so that a free that matches no allocation cancels out.
+    bands: [[u64; BANDS]; 2],
+}
+
+impl Level {
+    #[inline]
+    fn add(&mut self, bands: [u8; 2], bytes: u64) {
+        for (sums, band) in self.bands.iter_mut().zip(bands) {
+            sums[usize::from(band)] = sums[usize::from(band)].wrapping_add(bytes);
+        }
+    }
+
+    #[inline]
+    fn apply(&mut self, device: Device, events: &Events, row: usize, bands: [u8; 2]) {
+        let event = events.get(row);
+        self.usage.apply(device, event.action, event.size);
+        let sign = u64::from(event.action == Action::Alloc)
+            .wrapping_sub((event.action == Action::FreeCompleted).into());
+        self.add(bands, event.size.wrapping_mul(sign));
+    }
+
+    /// They add up to the requested bytes: the last has what a capped capture did not list.
+    pub fn bands(&self, stacking: usize) -> [u64; BANDS] {
+        let mut bands = self.bands[stacking].map(|it| it.cast_signed().max(0).cast_unsigned());
+        bands[BANDS - 1] =
+            self.usage.requested.saturating_sub(total(bands[..BANDS - 1].iter().copied()));
+        bands
+    }
+}
+
+/// The top of a range.
+#[derive(Debug, Clone, Copy)]
+pub struct Top {
+    /// The first count of events with the most requested bytes.
+    pub count: usize,
+    /// The most of each figure.
+    pub usage: Usage,
+}
+
+impl Top {
+    #[inline]
+    fn join(self, later: Self) -> Self {
+        let count =
+            if later.usage.requested > self.usage.requested { later.count } else { self.count };
+        Self { count, usage: self.usage.max(later.usage) }
+    }
+}
+
+/// One stretch's.
+pub struct Levels {
+    device: Device,
+    /// The bands of each event's block.
+    rows: Vec<[u8; 2]>,
+    /// At each multiple of the stride, with the top from there to just before the next.
+    checkpoints: Vec<(Level, Top)>,
+    /// The events that change segments.
+    pub segment_rows: Vec<usize>,
+}
+
+impl Levels {
+    pub fn of(history: &DeviceTrace, lives: &[Life], bands: &[[u8; 2]]) -> Vec<Self> {
+        let stretches = &history.stretches;
+        let mut rows: Vec<_> =
+            stretches.iter().map(|it| vec![[REST; 2]; it.events.len()]).collect();
+        // By how much each stretch's start differs from the one before.
+        let mut changes = vec![Level::default(); stretches.len() + 1];
+        for (life, &bands) in lives.iter().zip(bands) {
+            for (moment, bytes) in [(life.from, life.size), (life.until, life.size.wrapping_neg())]
+            {
+                let next = stretches.partition_point(|it| it.first_ordinal < moment);
+                changes[next].add(bands, bytes);
+                let row = next.checked_sub(1).and_then(|place| {
+                    rows[place].get_mut(
+                        usize::try_from(
+                            moment.checked_sub(stretches[place].first_ordinal)?.checked_sub(1)?,
+                        )
+                        .ok()?,
+                    )
+                });
+                row.into_iter().for_each(|row| *row = bands);
+            }
+        }
+        let mut start = Level::default();
+        let levels = stretches.iter().zip(rows).zip(changes).map(|((stretch, rows), change)| {
+            let sums = start.bands.as_flattened_mut().iter_mut().zip(change.bands.as_flattened());
+            sums.for_each(|(sum, change)| *sum = sum.wrapping_add(*change));
+            Self::new(
+                history.device,
+                &stretch.events,
+                rows,
+                Level { usage: stretch.start.usage, ..start },
+            )
+        });
+        levels.collect()
+    }
+
+    fn new(device: Device, events: &Events, rows: Vec<[u8; 2]>, mut level: Level) -> Self {
+        let mut checkpoints = Vec::<(Level, Top)>::with_capacity(rows.len() / STRIDE + 1);
+        for count in 0..=rows.len() {
+            let top = Top { count, usage: level.usage };
+            match checkpoints.last_mut() {
+                Some(last) if count % STRIDE > 0 => last.1 = last.1.join(top),
+                _ => checkpoints.push((level, top)),
+            }
+            rows.get(count).inspect(|&&bands| level.apply(device, events, count, bands));
+        }
+        let moves_segments = |&row: &usize| {
+            matches!(
+                events.actions()[row],
+                Action::SegmentAlloc
+                    | Action::SegmentFree
+                    | Action::SegmentMap
+                    | Action::SegmentUnmap
+            )
+        };
+        Self {
+            device,
+            segment_rows: (0..rows.len()).filter(moves_segments).collect(),
+            rows,
+            checkpoints,
+        }
+    }
+
+    /// After `count` of the stretch's events.
+    pub fn at(&self, events: &Events, count: usize) -> Level {
+        let mut level = self.checkpoints[count / STRIDE].0;
+        (count - count % STRIDE..count)
+            .for_each(|row| level.apply(self.device, events, row, self.rows[row]));
+        level
+    }
+
+    /// Of the counts from `first` to `last`.
+    pub fn top(&self, events: &Events, first: usize, last: usize) -> Top {
+        let mut usage = self.at(events, first).usage;
+        let (mut count, mut top) = (first, Top { count: first, usage });
+        while count < last {
+            if count % STRIDE == 0 && count + STRIDE <= last {
+                top = top.join(self.checkpoints[count / STRIDE].1);
+                count += STRIDE;
+                usage = self.checkpoints[count / STRIDE].0.usage;
+            } else {
+                let event = events.get(count);
+                usage.apply(self.device, event.action, event.size);
+                count += 1;
+            }
+            top = top.join(Top { count, usage });
+        }
+        top
+    }
+}

@@ -1,0 +1,291 @@
+//! A range of the timeline, at the resolution of a picture.
+
+use std::cmp::Reverse;
+
+use memgauge_trace::stat;
+use serde::Serialize;
+
+use super::bands::BANDS;
+use super::{Axis, Band, Scene, Stacking};
+use crate::Kind;
+use crate::lives::NEVER;
+use crate::site::Sites;
+
+/// Single allocations are listed where a window has no more moments than this.
+const CLOSE: u64 = 2000;
+const MAX_ALLOCATIONS: usize = 400;
+
+/// A shorter pause of the collector is not worth a mark.
+const LONG_PAUSE_US: u64 = 1000;
+
+/// Equal columns. Each shows the moment of its own that has the most requested bytes, so that no
+/// spike is lost.
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Window {
+    /// Where it begins on the axis.
+    pub from: f64,
+    /// Where it ends.
+    pub to: f64,
+    /// The bytes at the top of the picture. It has the device's capacity under it, if that is near.
+    pub ceiling: u64,
+    /// Round figures below that, with their labels.
+    pub ticks: Vec<(u64, String)>,
+    /// Each column's moment. `None` where its events are gone, and only its steps' peak is known.
+    pub moments: Vec<Option<u64>>,
+    /// The requested bytes.
+    pub requested: Vec<u64>,
+    /// The most reserved bytes in each column.
+    pub reserved: Vec<u64>,
+    /// The bands, from the bottom up.
+    pub legend: Vec<Band>,
+    /// For each of those, its bytes in each column.
+    pub bands: Vec<Vec<u64>>,
+    /// The time since the first event at each column's left edge. Empty without a clock.
+    pub elapsed_us: Vec<u64>,
+    /// The step of each column. Empty without steps.
+    pub step_numbers: Vec<u64>,
+    /// Steps: where they are too many, every second, fifth, tenth and so on.
+    pub steps: Vec<Span<u64>>,
+    /// Phases, unless they are too many to see.
+    pub phases: Vec<Span<&'static str>>,
+    /// The longest pause of the collector in each column, with its microseconds.
+    pub pauses: Vec<Span<u64>>,
+    /// Failed requests, with their moments.
+    pub ooms: Vec<Span<u64>>,
+    /// From close by, the largest blocks that begin or end here.
+    pub allocations: Vec<Allocation>,
+}
+
+/// Something with a place on the axis.
+#[derive(Debug, Clone, Serialize)]
+pub struct Span<T> {
+    /// Where it begins.
+    pub from: f64,
+    /// Where it ends.
+    pub to: f64,
+    /// What it is.
+    pub value: T,
+}
+
+/// One block.
+#[derive(Debug, Clone, Serialize)]
+pub struct Allocation {
+    /// Where its life begins on the axis.
+    pub from: f64,
+    /// Where it ends.
+    pub to: f64,
+    /// Its first moment.
+    pub moment: u64,
+    /// Requested bytes.
+    pub bytes: u64,
+    /// Its place in the legend.
+    pub band: u8,
+    /// What it is for.
+    pub kind: Kind,
+    /// Its site.
+    pub site: Option<crate::Site>,
+}
+
+/// Three to six multiples of one, two or five times a unit.
+fn ticks(ceiling: u64) -> Vec<(u64, String)> {
+    let (unit, name) = [(1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")]
+        .into_iter()
+        .find(|it| ceiling >= 2 * it.0)
+        .unwrap_or((1u64, "B"));
+    let stride = round_stride(ceiling / unit, 6);
+    let counts = (0..=ceiling / unit / stride).map(|it| it * stride);
+    counts
+        .map(|it| (it * unit, if it == 0 { "0".into() } else { format!("{it} {name}") }))
+        .collect()
+}
+
+/// The least of 1, 2, 5, 10 and so on that goes into `count` at most so many times.
+fn round_stride(count: u64, times: u64) -> u64 {
+    let mut strides = (0..19).flat_map(|power| [1, 2, 5].map(|it| it * 10u64.pow(power)));
+    strides.find(|it| count / it <= times).unwrap_or(u64::MAX)
+}
+
+impl Scene<'_> {
+    /// The range is cut to the history.
+    pub fn window(
+        &self,
+        axis: Axis,
+        (from, to): (f64, f64),
+        columns: usize,
+        stacking: Stacking,
+    ) -> Window {
+        let (extent, columns) = (self.extent(axis), columns.max(1));
+        let from = from.max(0.0).min(extent - 1.0);
+        let to = to.min(extent).max(from + 1.0);
+        let legend = self.index.legends[stacking as usize].clone();
+        let mut window =
+            Window { from, to, legend, bands: vec![Vec::new(); BANDS], ..Window::default() };
+        let edge = |column: usize| from + (to - from) * column as f64 / columns as f64;
+        for column in 0..columns {
+            let (first, last) = self.moments(axis, edge(column), edge(column + 1));
+            self.add_column(&mut window, first, last, stacking);
+            let on_the_axis =
+                self.index.clock.filter(|_| axis == Axis::Time).map(|_| edge(column) as u64);
+            window.elapsed_us.extend(on_the_axis.or_else(|| self.elapsed_us(first)));
+            window.step_numbers.extend(self.index.step(window.moments[column].unwrap_or(first)));
+        }
+        let (first, last) = self.moments(axis, from, to);
+        self.add_marks(&mut window, axis, first, last);
+        let most =
+            window.requested.iter().chain(&window.reserved).fold(1, |most, &it| it.max(most));
+        let most = self.index.capacity.filter(|&it| it / 2 <= most).map_or(most, |it| it.max(most));
+        window.ceiling = most.saturating_add(most.div_ceil(14));
+        window.ticks = ticks(window.ceiling);
+        if last - first <= CLOSE {
+            window.allocations = self.allocations(axis, (first, last), stacking, MAX_ALLOCATIONS);
+        }
+        window
+    }
+
+    /// The first of the kept moments from `first` to `last` with the most requested bytes, and the
+    /// most reserved bytes of any.
+    pub(super) fn highest(&self, first: u64, last: u64) -> Option<(u64, u64)> {
+        let mut best: Option<(u64, u64)> = None;
+        let mut reserved = 0;
+        for place in self.find(first).0..=self.find(last).0 {
+            let stretch = &self.history.stretches[place];
+            let (first, last) = (first.max(stretch.first_ordinal), last.min(stretch.end_ordinal()));
+            if first <= last {
+                let [first, last] = [first, last].map(|it| (it - stretch.first_ordinal) as usize);
+                let top = self.index.levels[place].top(&stretch.events, first, last);
+                reserved = reserved.max(top.usage.reserved);
+                if best.is_none_or(|it| top.usage.requested > it.1) {
+                    best = Some((stretch.first_ordinal + top.count as u64, top.usage.requested));
+                }
+            }
+        }
+        best.map(|it| (it.0, reserved))
+    }
+
+    /// The highest figure of the steps from `first` to `last` whose events are not all kept.
+    fn in_gaps(&self, name: &str, first: u64, last: u64) -> Option<u64> {
+        let is_whole = |first, last| {
+            self.find(first).0 == self.find(last).0
+                && self.kept(first) == first
+                && self.kept(last) == last
+        };
+        let series = self
+            .trace
+            .steps
+            .series(Some(self.history.device), name)
+            .filter(|_| !is_whole(first, last))?;
+        let steps = &self.index.steps;
+        let rows = steps.partition_point(|it| it.1 < first)
+            ..steps.len().min(steps.partition_point(|it| it.1 < last) + 1);
+        let lost = rows
+            .filter(|&row| !is_whole(row.checked_sub(1).map_or(0, |it| steps[it].1), steps[row].1));
+        lost.filter_map(|row| Some(series.values[series.steps.binary_search(&steps[row].0).ok()?]))
+            .max()
+    }
+
+    fn add_column(&self, window: &mut Window, first: u64, last: u64, stacking: Stacking) {
+        let top = self.highest(first, last);
+        let level = top.map(|(moment, _)| {
+            let (place, count) = self.find(moment);
+            (moment, self.index.levels[place].at(&self.history.stretches[place].events, count))
+        });
+        let [lost, lost_reserved] = [stat::PEAK_REQUESTED, stat::PEAK_RESERVED]
+            .map(|it| self.in_gaps(it, first, last).unwrap_or(0));
+        let level = level.filter(|it| it.1.usage.requested >= lost);
+        let mut unknown = [0; BANDS];
+        unknown[BANDS - 1] = lost;
+        let bands = level.map_or(unknown, |it| it.1.bands(stacking as usize));
+        window.bands.iter_mut().zip(bands).for_each(|(band, bytes)| band.push(bytes));
+        window.moments.push(level.map(|it| it.0));
+        window.requested.push(level.map_or(lost, |it| it.1.usage.requested));
+        window.reserved.push(top.map_or(0, |it| it.1).max(lost_reserved));
+    }
+
+    fn add_marks(&self, window: &mut Window, axis: Axis, first: u64, last: u64) {
+        let (index, columns) = (self.index, window.moments.len());
+        let x = |moment: u64| self.x_of(axis, moment);
+        let column =
+            |x: f64| ((x - window.from) / (window.to - window.from) * columns as f64) as usize;
+
+        let steps = &index.steps;
+        let rows = steps.partition_point(|it| it.1 < first)
+            ..steps.len().min(steps.partition_point(|it| it.1 < last) + 1);
+        let stride = round_stride(rows.len() as u64, columns as u64 / 36);
+        let step = |row: usize| {
+            let from = row.checked_sub(1).map_or(0, |before| steps[before].1.saturating_add(1));
+            Span { from: x(from), to: x(steps[row].1.saturating_add(1)), value: steps[row].0 }
+        };
+        window.steps = rows.filter(|&row| steps[row].0.is_multiple_of(stride)).map(step).collect();
+
+        let phases = &index.phases[index.phases.partition_point(|it| it.2 < first)..];
+        let phases = &phases[..phases.partition_point(|it| it.1 <= last)];
+        let phase = |it: &(crate::meaning::Phase, u64, u64)| Span {
+            from: x(it.1),
+            to: x(it.2.saturating_add(1)),
+            value: it.0.name(),
+        };
+        window.phases = phases.iter().filter(|_| phases.len() <= columns / 6).map(phase).collect();
+
+        let ooms = index.ooms.iter().filter(|it| (first..=last).contains(it));
+        let mut ooms: Vec<_> = ooms.map(|&it| Span { from: x(it), to: x(it), value: it }).collect();
+        ooms.dedup_by_key(|it| column(it.from));
+
+        let mut pauses: Vec<_> =
+            self.pauses(axis).filter(|it| it.to >= window.from && it.from <= window.to).collect();
+        pauses.sort_by_key(|it| (column(it.from), Reverse(it.value)));
+        pauses.dedup_by_key(|it| column(it.from));
+        (window.ooms, window.pauses) = (ooms, pauses);
+    }
+
+    fn pauses(&self, axis: Axis) -> impl Iterator<Item = Span<u64>> {
+        let long = self.trace.gc_pauses.iter().filter(|it| it.duration_us >= LONG_PAUSE_US);
+        long.filter_map(move |pause| {
+            let (origin, end) = self.index.clock?;
+            let elapsed = pause.start_us.checked_sub(origin).filter(|_| pause.start_us <= end)?;
+            let (from, width) = match axis {
+                Axis::Time => (elapsed, pause.duration_us),
+                Axis::Events => (self.moment_at(pause.start_us), 1),
+            };
+            Some(Span {
+                from: from as f64,
+                to: from as f64 + width as f64,
+                value: pause.duration_us,
+            })
+        })
+    }
+
+    /// The largest blocks that are allocated between two moments, or freed there after a short life.
+    pub fn allocations(
+        &self,
+        axis: Axis,
+        (first, last): (u64, u64),
+        stacking: Stacking,
+        most: usize,
+    ) -> Vec<Allocation> {
+        let (lives, mut sites) = (&self.index.lives, Sites::new(self.trace, false));
+        let [begin, end] = [first, last.saturating_add(1)]
+            .map(|moment| lives.partition_point(|it| it.from < moment));
+        let is_here = |&row: &usize| {
+            !lives[row].inherited && row >= begin || (first..=last).contains(&lives[row].until)
+        };
+        let mut rows: Vec<_> = (begin.saturating_sub(100_000)..end).filter(is_here).collect();
+        rows.sort_by_key(|&row| Reverse(lives[row].size));
+        let allocation = |&row: &usize| {
+            let life = &lives[row];
+            Allocation {
+                from: self.x_of(axis, life.from),
+                to: if life.until == NEVER {
+                    self.extent(axis)
+                } else {
+                    self.x_of(axis, life.until)
+                },
+                moment: life.from,
+                bytes: life.size,
+                band: self.index.bands[row][stacking as usize],
+                kind: self.index.kinds[row],
+                site: sites.site(life.stack),
+            }
+        };
+        rows.iter().take(most).map(allocation).collect()
+    }
+}

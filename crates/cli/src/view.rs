@@ -1,0 +1,88 @@
+//! `memgauge view`.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::ErrorKind;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use memgauge_analysis::{Detail, Run};
+use memgauge_input::Selection;
+use memgauge_server::{Server, Source};
+use memgauge_trace::Trace;
+
+use crate::load::Files;
+use crate::{EXIT_BAD_INPUT, complain, print, say, text};
+
+/// The same each time, so that one tunnel serves again and again.
+const USUAL_PORT: u16 = 8741;
+
+#[derive(Args)]
+pub struct Options {
+    /// Snapshots, captures, or folders of either
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// The port on 127.0.0.1; 0 picks a free one [default: 8741 if it is free]
+    #[arg(long, value_name = "N")]
+    port: Option<u16>,
+    /// Only print the address, and open no browser
+    #[arg(long)]
+    no_open: bool,
+}
+
+impl Source for Files {
+    fn run(&self) -> Run {
+        self.summarise(false)
+    }
+
+    fn trace(&self, path: &str) -> Result<Trace, String> {
+        self.read(path).map_err(|error| error.to_string())
+    }
+
+    fn stamp(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        for path in Selection::of(&self.paths).paths() {
+            let status = path.metadata().ok().filter(|it| it.is_file());
+            (path, status.map(|it| (it.len(), it.modified().ok()))).hash(&mut hasher);
+        }
+        hasher.finish()
+    }
+}
+
+pub fn run(options: Options) -> Result<u8> {
+    let server = match (Server::bind(options.port.unwrap_or(USUAL_PORT)), options.port) {
+        (Err(error), None) if error.kind() == ErrorKind::AddrInUse => Server::bind(0),
+        (result, _) => result,
+    };
+    let server = server.with_context(|| {
+        format!(
+            "cannot listen on port {} (--port 0 picks a free one)",
+            options.port.unwrap_or(USUAL_PORT)
+        )
+    })?;
+    let files = Files::new(options.paths, Detail { code: false, steps: true });
+    let run = files.summarise(true);
+    complain(&run);
+    if run.is_empty() {
+        return Ok(EXIT_BAD_INPUT);
+    }
+    let (port, host) = (server.port(), text::clean(&gethostname::gethostname().to_string_lossy()));
+    print(&format!(
+        "{}\nFrom another machine, first run: ssh -L {port}:127.0.0.1:{port} {host}\n",
+        server.url()
+    ))?;
+    say("Whoever has that address can read the trace. Ctrl-C stops the server.");
+    if !options.no_open && has_screen() {
+        _ = server
+            .open_browser()
+            .inspect_err(|error| say(&format!("No browser could be opened: {error}")));
+    }
+    server.serve(files, run).context("the server stopped")?;
+    Ok(0)
+}
+
+/// Without one, a browser for the terminal might start.
+fn has_screen() -> bool {
+    let is_set = |name| std::env::var_os(name).is_some_and(|it| !it.is_empty());
+    !cfg!(target_os = "linux") || is_set("DISPLAY") || is_set("WAYLAND_DISPLAY")
+}

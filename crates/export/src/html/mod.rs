@@ -1,0 +1,90 @@
+//! A report with its pictures, in one file. It has no script, so that it shows wherever it is attached.
+
+mod pictures;
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+use memgauge_analysis::explore::{Filter, Scene};
+use memgauge_analysis::{Focus, Holder, Metric, Report, Run};
+use memgauge_policy::size;
+
+const STYLE: &str =
+    concat!(include_str!("../../../../viewer/src/theme.css"), include_str!("report.css"));
+const FINDINGS: usize = 12;
+const HOLDERS: usize = 12;
+
+/// The page. `scene` is the device of `focus`.
+pub fn render(run: &Run, focus: &Focus<'_>, scene: &Scene<'_>) -> String {
+    let (report, outline, heat) = (run.report(), scene.outline(), run.heat(Metric::Requested));
+    let failure = focus.device.fatal_oom().zip(outline.oom);
+    let (when, moment, holders, bytes) = match failure {
+        Some((oom, moment)) => ("at the failure", moment, &oom.holders, oom.requested_bytes),
+        None => {
+            ("at the peak", outline.peak, &focus.device.holders, focus.device.peak_requested_bytes)
+        }
+    };
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+                title { (run.title()) " · memgauge" }
+                style { (PreEscaped(STYLE)) }
+            }
+            body { main {
+                p.brand { b { "memgauge" } span { (run.title()) } }
+                (summary(run, &report, focus))
+                @if heat.rows.len() > 1 && heat.steps > 0 {
+                    section.card { h2 { "Each rank's peak, step by step" } (pictures::heat(&heat)) }
+                }
+                section.card {
+                    h2 { "Memory over time" @if outline.kinds_inferred { small { "Kinds are inferred from stacks and lifetimes" } } }
+                    (pictures::timeline(scene, moment))
+                }
+                section.card { h2 { "What is live " (when) } (table(holders, bytes)) }
+                section.card { h2 { "Calls " (when) } (pictures::flame(&scene.flame(Filter { moment, search: "" }, false))) }
+                @if outline.caches {
+                    section.card { h2 { "Segments " (when) } (pictures::segments(&scene.segments(moment))) }
+                }
+                ul.notes { @for note in report.remarks().take(FINDINGS) { li { (note) } } }
+            } }
+        }
+    };
+    page.into_string()
+}
+
+fn summary(run: &Run, report: &Report, focus: &Focus<'_>) -> Markup {
+    html! {
+        h1.failed[focus.device.fatal_oom().is_some()] { (focus.headline()) }
+        dl.figures { @for (label, value) in focus.figures() { div { dt { (label) } dd { (value) } } } }
+        ul.findings {
+            @for it in report.findings.iter().take(FINDINGS) {
+                li.finding.fatal[it.kind.is_fatal()] {
+                    span.tag { (it.kind.name()) @if run.has_ranks() { small { "rank " (it.rank) } } }
+                    span { (it.message) }
+                }
+            }
+            @for advice in focus.advice() { li.finding.advice { span.tag { "advice" } span { (advice) } } }
+        }
+        @if report.findings.len() > FINDINGS { p.notes { "And " (report.findings.len() - FINDINGS) " more findings." } }
+    }
+}
+
+fn table(holders: &[Holder], whole: u64) -> Markup {
+    html! {
+        table {
+            tr { th.number { "Size" } th.number { "Share" } th { "Kind" } th { "Site" } th { "Code" } }
+            @for it in holders.iter().take(HOLDERS) {
+                @let kind = it.kind.map_or("rest", |it| it.name());
+                tr {
+                    td.number { (size::format(it.bytes)) }
+                    td.number { (format!("{:.0}%", it.bytes as f64 / whole.max(1) as f64 * 100.0)) }
+                    td { (pictures::swatch(kind)) (it.kind.map_or("", |it| it.name()).replace('_', " ")) }
+                    td.code title=[it.site.as_ref().map(|it| &it.file)] { (it.place()) }
+                    td.code.wide { (it.site.as_ref().and_then(|it| it.code.as_deref().or(it.function.as_deref())).unwrap_or_default()) }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Three tables for DuckDB or Spark. Their columns are kept from release to release.
+
+mod table;
+
+use std::io::{self, Write};
+
+use memgauge_analysis::explore::Explorer;
+use memgauge_trace::{Action, Interner, StackId, Trace};
+use table::Cell::{self, Flag, Number, Text};
+use table::Table;
+
+/// Every table begins with these.
+const ORIGIN: [&str; 3] = ["binary run (STRING)", "binary source (STRING)", "int64 rank"];
+
+const EVENTS: [&str; 12] = [
+    "binary device (STRING)",
+    "int64 event",
+    "int64 time (TIMESTAMP(MICROS,true))",
+    "int64 step",
+    "binary action (STRING)",
+    "int64 address",
+    "int64 bytes",
+    "int64 stream",
+    "int64 stack",
+    "binary kind (STRING)",
+    "int64 requested_bytes",
+    "int64 reserved_bytes",
+];
+const STACKS: [&str; 6] = [
+    "int64 stack",
+    "int64 depth",
+    "binary file (STRING)",
+    "int64 line",
+    "binary function (STRING)",
+    "boolean is_site",
+];
+const STEPS: [&str; 5] = [
+    "int64 step",
+    "int64 end_time (TIMESTAMP(MICROS,true))",
+    "binary device (STRING)",
+    "binary name (STRING)",
+    "int64 value",
+];
+
+/// Writes the rows of each trace that it is given.
+pub struct Writer<W: Write + Send> {
+    events: Table<W>,
+    stacks: Table<W>,
+    steps: Table<W>,
+}
+
+impl<W: Write + Send> Writer<W> {
+    /// The files of the events, the stacks and the steps.
+    pub fn new([events, stacks, steps]: [W; 3]) -> io::Result<Self> {
+        let table = |out, fields: &[&str]| Table::new(out, &[&ORIGIN[..], fields].concat());
+        Ok(Self {
+            events: table(events, &EVENTS)?,
+            stacks: table(stacks, &STACKS)?,
+            steps: table(steps, &STEPS)?,
+        })
+    }
+
+    /// Adds the file `source` of `run`.
+    pub fn add(
+        &mut self,
+        run: &str,
+        source: &str,
+        rank: u32,
+        explorer: &Explorer,
+    ) -> io::Result<()> {
+        let origin = [Text(Some(run)), Text(Some(source)), Number(Some(rank.into()))];
+        let stacks = self.add_events(origin, explorer)?;
+        let (trace, mut site_of) = (explorer.trace(), explorer.sites());
+        for (number, &stack) in (0..).zip(&stacks) {
+            let mut site = site_of(stack);
+            for (depth, id) in (0..).zip(trace.stacks.walk(stack)) {
+                let (frame, is_site) =
+                    (trace.stacks.frame(id), site.take_if(|it| *it == id).is_some());
+                let function = frame.function();
+                let place = [
+                    Text(Some(frame.file)),
+                    Number(Some(frame.line.into())),
+                    Text(Some(&function)),
+                ];
+                let row = [Number(Some(number)), Number(Some(depth))].into_iter().chain(place);
+                self.stacks.push(origin.into_iter().chain(row).chain([Flag(is_site)]))?;
+            }
+        }
+        self.add_steps(origin, trace)
+    }
+
+    fn add_events(
+        &mut self,
+        origin: [Cell<'_>; 3],
+        explorer: &Explorer,
+    ) -> io::Result<Interner<StackId>> {
+        let mut stacks = Interner::default();
+        for scene in explorer.scenes() {
+            let (device, name) = (scene.history.device, scene.history.device.to_string());
+            for stretch in &scene.history.stretches {
+                let mut usage = stretch.start.usage;
+                for (ordinal, event) in (stretch.first_ordinal..u64::MAX).zip(stretch.events.iter())
+                {
+                    usage.apply(device, event.action, event.size);
+                    let kind =
+                        (event.action == Action::Alloc).then(|| scene.kind_of_new(ordinal + 1));
+                    let row = [
+                        Text(Some(&name)),
+                        Number(Some(ordinal)),
+                        Number(Some(event.time_us).filter(|&it| it > 0)),
+                        Number(scene.step(ordinal + 1)),
+                        Text(Some(event.action.name())),
+                        Number(Some(event.address).filter(|_| event.action != Action::Oom)),
+                        Number(Some(event.size)),
+                        Number(Some(scene.trace.lanes.get(event.lane).stream)),
+                        Number(
+                            (event.stack != StackId::EMPTY)
+                                .then(|| stacks.insert_full(event.stack).0 as u64),
+                        ),
+                        Text(kind.flatten().map(|it| it.name())),
+                        Number(Some(usage.requested)),
+                        Number(Some(usage.reserved)),
+                    ];
+                    self.events.push(origin.into_iter().chain(row))?;
+                }
+            }
+        }
+        Ok(stacks)
+    }
+
+    fn add_steps(&mut self, origin: [Cell<'_>; 3], trace: &Trace) -> io::Result<()> {
+        let ends = &trace.steps.end_times_us;
+        for (device, name, series) in trace.steps.all_series() {
+            let device = device.map(|it| it.to_string());
+            for (&step, &value) in series.steps.iter().zip(&series.values) {
+                let time = ends
+                    .steps
+                    .binary_search(&step)
+                    .ok()
+                    .map(|it| ends.values[it])
+                    .filter(|&it| it > 0);
+                let row = [
+                    Number(Some(step)),
+                    Number(time),
+                    Text(device.as_deref()),
+                    Text(Some(name)),
+                    Number(Some(value)),
+                ];
+                self.steps.push(origin.into_iter().chain(row))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends all three files.
+    pub fn finish(self) -> io::Result<()> {
+        Ok([self.events, self.stacks, self.steps].into_iter().try_for_each(Table::finish)?)
+    }
+}

@@ -1,0 +1,96 @@
+//! A Parquet file that is filled row by row.
+
+use std::collections::HashMap;
+use std::io::Write;
+use std::sync::Arc;
+
+use parquet::basic::Compression;
+use parquet::column::writer::ColumnWriter;
+use parquet::data_type::ByteArray;
+use parquet::errors::{ParquetError, Result};
+use parquet::file::properties::WriterProperties;
+use parquet::file::writer::SerializedFileWriter;
+use parquet::schema::parser::parse_message_type;
+
+const GROUP_ROWS: usize = 250_000;
+
+/// A value, which may be missing.
+#[derive(Clone, Copy)]
+pub enum Cell<'a> {
+    Number(Option<u64>),
+    Text(Option<&'a str>),
+    Flag(bool),
+}
+
+#[derive(Default)]
+struct Column {
+    present: Vec<i16>,
+    numbers: Vec<i64>,
+    texts: Vec<ByteArray>,
+    flags: Vec<bool>,
+    /// Few texts occur, so their bytes are shared.
+    known: HashMap<String, ByteArray>,
+}
+
+pub struct Table<W: Write + Send> {
+    file: SerializedFileWriter<W>,
+    columns: Vec<Column>,
+}
+
+impl<W: Write + Send> Table<W> {
+    /// Each field is like `int64 rank` or `binary device (STRING)`.
+    pub fn new(out: W, fields: &[&str]) -> Result<Self> {
+        let schema: String = fields.iter().flat_map(|it| ["optional ", it, ";"]).collect();
+        let schema = Arc::new(parse_message_type(&format!("message memgauge {{ {schema} }}"))?);
+        let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
+        let columns = fields.iter().map(|_| Column::default()).collect();
+        Ok(Self { file: SerializedFileWriter::new(out, schema, properties.into())?, columns })
+    }
+
+    pub fn push<'a>(&mut self, row: impl IntoIterator<Item = Cell<'a>>) -> Result<()> {
+        for (column, cell) in self.columns.iter_mut().zip(row) {
+            column.present.push((!matches!(cell, Cell::Number(None) | Cell::Text(None))).into());
+            match cell {
+                // Not every reader has unsigned numbers.
+                Cell::Number(number) => column.numbers.extend(number.map(u64::cast_signed)),
+                Cell::Text(Some(text)) => {
+                    if !column.known.contains_key(text) {
+                        column.known.insert(text.into(), text.into());
+                    }
+                    column.texts.push(column.known[text].clone());
+                }
+                Cell::Text(None) => {}
+                Cell::Flag(flag) => column.flags.push(flag),
+            }
+        }
+        if self.columns[0].present.len() < GROUP_ROWS { Ok(()) } else { self.flush() }
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        let mut group = self.file.next_row_group()?;
+        for column in self.columns.iter_mut().map(std::mem::take) {
+            let missing = || ParquetError::General("a column is missing".into());
+            let (mut writer, present) =
+                (group.next_column()?.ok_or_else(missing)?, Some(&column.present[..]));
+            match writer.untyped() {
+                ColumnWriter::Int64ColumnWriter(it) => {
+                    it.write_batch(&column.numbers, present, None)
+                }
+                ColumnWriter::ByteArrayColumnWriter(it) => {
+                    it.write_batch(&column.texts, present, None)
+                }
+                ColumnWriter::BoolColumnWriter(it) => it.write_batch(&column.flags, present, None),
+                _ => Err(missing()),
+            }?;
+            writer.close()?;
+        }
+        group.close().map(drop)
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        if !self.columns[0].present.is_empty() {
+            self.flush()?;
+        }
+        self.file.close().map(drop)
+    }
+}

@@ -1,0 +1,82 @@
+//! `memgauge view`: the page, and the answers that it asks for.
+//!
+//! The node may be shared. So it listens on the loopback address only, wants a token in every path,
+//! changes nothing, and opens no file but those that the user named.
+
+mod assets;
+mod guard;
+mod queries;
+mod routes;
+mod state;
+
+use std::io::{self, Write};
+use std::net::{Ipv4Addr, TcpListener};
+use std::sync::Arc;
+use std::time::Duration;
+
+use guard::Token;
+pub use state::Source;
+use state::State;
+
+/// Queries that are worked on at a time.
+const WORKERS: usize = 4;
+
+/// A server that has its port, and does not answer yet.
+pub struct Server {
+    listener: TcpListener,
+    port: u16,
+    token: Token,
+}
+
+impl Server {
+    /// Port 0 picks a free one.
+    pub fn bind(port: u16) -> io::Result<Self> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
+        listener.set_nonblocking(true)?;
+        Ok(Self { port: listener.local_addr()?.port(), listener, token: Token::new()? })
+    }
+
+    /// The port that it has.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// The page's address, with the token.
+    pub fn url(&self) -> String {
+        format!("http://127.0.0.1:{}/{}/", self.port, self.token.as_str())
+    }
+
+    /// Opens the page in the user's browser.
+    ///
+    /// Anyone can read a command line, so the browser gets a private file that leads to the page.
+    pub fn open_browser(&self) -> io::Result<()> {
+        let mut file = tempfile::Builder::new().prefix("memgauge-").suffix(".html").tempfile()?;
+        write!(
+            file,
+            r#"<!doctype html><meta http-equiv="refresh" content="0;url={}">"#,
+            self.url()
+        )?;
+        open::that_detached(file.path())?;
+        let remove_later = move || {
+            std::thread::sleep(Duration::from_secs(20));
+            drop(file);
+        };
+        std::thread::Builder::new().spawn(remove_later).map(drop)
+    }
+
+    /// Answers until the process ends. `run` is what `source` gave first.
+    pub fn serve(self, source: impl Source, run: memgauge_analysis::Run) -> io::Result<()> {
+        let state = Arc::new(State::new(Box::new(source), run));
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .max_blocking_threads(WORKERS)
+            .build()?;
+        runtime.block_on(async {
+            // While the browser starts.
+            let early = state.current();
+            tokio::task::spawn_blocking(move || early.prepare());
+            let listener = tokio::net::TcpListener::from_std(self.listener)?;
+            axum::serve(listener, routes::router(state, self.token)).await
+        })
+    }
+}

@@ -1,0 +1,42 @@
+//! From paths to files and queries. Those under `_/` are the page's own, and may change.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{Path, Query, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Redirect, Response};
+use axum::routing::get;
+
+use crate::guard::{self, Token};
+use crate::queries::{self, Arguments};
+use crate::{assets, state};
+
+pub fn router(state: Arc<state::State>, token: Token) -> Router {
+    let home = format!("/{}/", token.as_str());
+    Router::new()
+        .route("/{token}", get(async move || Redirect::temporary(&home)))
+        .route("/{token}/", get(async || file("index.html")))
+        .route("/{token}/{name}", get(async |Path((_, name)): Path<(String, String)>| file(&name)))
+        .route("/{token}/_/{name}", get(query))
+        .fallback(async || StatusCode::NOT_FOUND)
+        .layer(axum::middleware::from_fn_with_state(token, guard::check))
+        .with_state(state)
+}
+
+fn file(name: &str) -> Response {
+    let found = assets::get(name).map(|(kind, text)| ([(header::CONTENT_TYPE, kind)], text));
+    found.ok_or(StatusCode::NOT_FOUND).into_response()
+}
+
+async fn query(
+    State(state): State<Arc<state::State>>,
+    Path((_, name)): Path<(String, String)>,
+    Query(arguments): Query<Arguments>,
+) -> Response {
+    match tokio::task::spawn_blocking(move || queries::answer(&state, &name, &arguments)).await {
+        Ok(Ok(json)) => ([(header::CONTENT_TYPE, "application/json")], json).into_response(),
+        Ok(Err(problem)) => (StatusCode::NOT_FOUND, problem).into_response(),
+        Err(_) => (StatusCode::INTERNAL_SERVER_ERROR, "memgauge has a fault here").into_response(),
+    }
+}

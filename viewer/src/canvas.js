@@ -1,0 +1,81 @@
+// Drawing in CSS pixels, in the theme's colours.
+
+import { make } from "./dom.js";
+
+/** @type {Map<string, string>} */
+const colors = new Map();
+
+/** To be called when the theme changes. */
+export function forgetColors() {
+  colors.clear();
+}
+
+/**
+ * A colour of the style sheet's, as a canvas can read it.
+ * @param {string} name
+ */
+export function color(name) {
+  if (!colors.has(name)) {
+    const probe = document.body.appendChild(make("i"));
+    probe.style.color = `var(--${name})`;
+    colors.set(name, getComputedStyle(probe).color);
+    probe.remove();
+  }
+  return colors.get(name) ?? "";
+}
+
+export class Pen {
+  /**
+   * Clears the canvas, and gives it a height.
+   * @param {HTMLCanvasElement} canvas
+   * @param {number} height
+   */
+  constructor(canvas, height) {
+    this.width = canvas.clientWidth;
+    canvas.style.height = `${height}px`;
+    canvas.width = Math.round(this.width * devicePixelRatio);
+    canvas.height = Math.round(height * devicePixelRatio);
+    this.context = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
+    this.context.scale(devicePixelRatio, devicePixelRatio);
+    this.context.font = `11px ${getComputedStyle(canvas).fontFamily}`;
+    this.context.textBaseline = "middle";
+  }
+
+  /**
+   * @param {string} name
+   * @param {number} x
+   * @param {number} y
+   * @param {number} width
+   * @param {number} height
+   */
+  box(name, x, y, width, height, opacity = 1) {
+    this.context.fillStyle = color(name);
+    this.context.globalAlpha = opacity;
+    this.context.fillRect(x, y, width, height);
+    this.context.globalAlpha = 1;
+  }
+
+  /**
+   * It is left out if it is wider than `room`.
+   * @param {string} text
+   * @param {number} x
+   * @param {number} y
+   * @param {{ align?: CanvasTextAlign, ink?: string, room?: number }} options
+   */
+  text(text, x, y, { align = "left", ink = "dim", room = Infinity } = {}) {
+    if (room < Infinity && this.context.measureText(text).width > room) return false;
+    this.context.textAlign = align;
+    this.context.fillStyle = color(ink);
+    this.context.fillText(text, x, y);
+    return true;
+  }
+}
+
+/**
+ * @param {number} value
+ * @param {number} low
+ * @param {number} high
+ */
+export function clamp(value, low, high) {
+  return Math.max(low, Math.min(value, high));
+}

@@ -1,0 +1,60 @@
+// Figures and places in words, as the command writes them.
+
+/** @param {number} bytes */
+export function size(bytes) {
+  const power = [3, 2, 1].find((it) => bytes >= 1024 ** it);
+  if (!power) return `${bytes} B`;
+  const value = bytes / 1024 ** power;
+  const digits = Number(value < 9.995) + Number(value < 99.95);
+  const text = value.toLocaleString("en-US", {
+    minimumFractionDigits: digits,
+    maximumFractionDigits: digits,
+    useGrouping: false,
+    roundingMode: "halfEven",
+  });
+  return `${text} ${["KiB", "MiB", "GiB"][power - 1]}`;
+}
+
+/** @param {number} count */
+export function grouped(count) {
+  return count.toLocaleString("en-US");
+}
+
+/**
+ * @param {number} count
+ * @param {string} noun
+ */
+export function counted(count, noun) {
+  return `${grouped(count)} ${noun}${count === 1 ? "" : "s"}`;
+}
+
+/**
+ * With enough digits to tell times `grain` apart.
+ * @param {number} micros
+ */
+export function duration(micros, grain = micros / 200) {
+  if (micros < 1000) return `${Math.round(micros)} µs`;
+  const [scale, unit] = micros < 1e6 ? [1e3, "ms"] : [1e6, "s"];
+  const digits = Math.min(Math.max(Math.ceil(Math.log10(scale / grain)), 0), Math.log10(scale));
+  if (micros < 6e8 || grain < 6e7) return `${(micros / scale).toFixed(digits)} ${unit}`;
+  const minutes = Math.round(micros / 6e7);
+  return minutes < 60 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+
+/** @param {string | null} kind */
+export function words(kind) {
+  return (kind ?? "").replaceAll("_", " ");
+}
+
+/** @param {Site} site */
+export function place({ file, line, function: name }) {
+  const base = file.split(/[\\/]/).pop() ?? "";
+  return line === null ? (name ?? base) : `${base}:${line}`;
+}
+
+/** @param {Holder} holder */
+export function holderName({ site, attribution }) {
+  if (site) return place(site);
+  if (attribution === "before_history") return "before the recording";
+  return attribution === "unlisted" ? "not listed, to stay under the size cap" : "no Python stack";
+}

@@ -1,0 +1,76 @@
+// Keeps the page in step with the view, and with a job that is still running.
+
+import { ask, follow } from "./api.js";
+import { forgetColors } from "./canvas.js";
+import { byId } from "./dom.js";
+import { showHeat } from "./heat.js";
+import { showMoment } from "./moment.js";
+import { change, view, watch } from "./state.js";
+import { showSummary } from "./summary.js";
+import { showTimeline } from "./timeline.js";
+
+const POLL_MS = 1000;
+
+const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+
+/** @type {Run | undefined} */
+let run;
+/** @type {{ outline: Outline, file: unknown, device: unknown } | undefined} */
+let loaded;
+/** @type {Device | undefined | null} */
+let summarised = null;
+let theme = "";
+
+const loadOutline = follow("outline", (outline, { file, device }) => {
+  loaded = { outline, file, device };
+  render();
+});
+
+function applyTheme() {
+  const wanted = view.theme || (prefersDark.matches ? "dark" : "light");
+  if (wanted === theme) return;
+  theme = wanted;
+  document.documentElement.style.colorScheme = theme;
+  byId("theme").textContent = theme === "dark" ? "Light" : "Dark";
+  forgetColors();
+}
+
+function render() {
+  applyTheme();
+  if (!run) return;
+  const chosen = run.devices.find((it) => it.file === view.file && it.device === view.device);
+  const device = chosen ?? (run.lead === null ? undefined : run.devices[run.lead]);
+  if (!device || device !== summarised) showSummary(run, device);
+  summarised = device;
+  if (!device) return;
+  // In a running job another rank may take the lead, and a moment belongs to one.
+  if (!chosen && (view.at ?? view.from) !== null)
+    return change({ file: device.file, device: device.device });
+
+  const key = { file: device.file, device: device.device, version: run.version };
+  loadOutline(key);
+  if (loaded?.file !== key.file || loaded.device !== key.device) return;
+  const scene = { run, device, outline: loaded.outline, key };
+  showHeat(scene);
+  showTimeline(scene);
+  showMoment(scene, `${theme} ${innerWidth}`);
+}
+
+async function poll() {
+  if (!run || (!document.hidden && ((await ask("version")) ?? run.version) !== run.version)) {
+    run = (await ask("run")) ?? run;
+    render();
+  }
+  setTimeout(poll, POLL_MS);
+}
+
+byId("theme").onclick = () => change({ theme: theme === "dark" ? "light" : "dark" });
+prefersDark.onchange = render;
+let width = 0;
+new ResizeObserver(([{ contentRect }]) => {
+  if (contentRect.width !== width) requestAnimationFrame(render);
+  width = contentRect.width;
+}).observe(document.body);
+watch(render);
+render();
+poll();

@@ -1,0 +1,74 @@
+// The card about one moment, and its three tabs.
+
+import { follow } from "./api.js";
+import { byId, choice, fill, make } from "./dom.js";
+import { flame } from "./flame.js";
+import { duration, grouped, size } from "./format.js";
+import { segments } from "./segments.js";
+import { change, view } from "./state.js";
+import { table } from "./table.js";
+import { markMoment } from "./timeline.js";
+
+const TABS = [
+  ["table", "Allocations"],
+  ["flame", "Flame graph"],
+  ["segments", "Segments"],
+];
+
+const search = /** @type {HTMLInputElement} */ (byId("search"));
+search.oninput = () => change({ search: search.value });
+
+/** @type {Scene} */
+let scene;
+
+/** @type {Record<string, HTMLElement>} */
+const panels = { table: make("div"), flame: make("div"), segments: make("div") };
+
+const loadMoment = follow("moment", (moment, query) => {
+  showTitle(moment);
+  markMoment(moment);
+  table(panels.table, moment, query);
+});
+const loadFlame = follow("flame", (answer) => flame(panels.flame, answer));
+const loadSegments = follow("segments", (answer) => segments(panels.segments, answer));
+
+/**
+ * `look` stands for all else that a picture depends on.
+ * @param {Scene} next
+ * @param {string} look
+ */
+export function showMoment(next, look) {
+  scene = next;
+  const { outline, device, key } = scene;
+  const tabs = TABS.slice(0, outline.caches ? 3 : 2);
+  const tab = tabs.some(([it]) => it === view.tab) ? view.tab : "table";
+  byId("moment").hidden = false;
+  choice("tab", tabs, tab, (tab) => change({ tab }));
+  if (!panels[tab].isConnected) fill(byId("panel"), panels[tab]);
+  if (search.value !== view.search) search.value = view.search;
+  search.hidden = tab === "segments";
+
+  const at = view.at ?? (device.failed ? outline.oom : null) ?? outline.peak;
+  loadMoment({ ...key, at, search: view.search });
+  if (tab === "flame")
+    loadFlame({ ...key, at, search: view.search, frames: view.frames === "all" });
+  if (tab === "segments") loadSegments({ ...key, at, look });
+}
+
+/** @param {Moment} it */
+function showTitle({ moment, step, phase, elapsed_us, event, requested_bytes }) {
+  const { peak, oom } = scene.outline;
+  const name =
+    moment === oom ? "the failure" : moment === peak ? "the peak" : `event ${grouped(moment)}`;
+  const details = [
+    step && (step[1] ? `step ${grouped(step[0])}` : `after step ${grouped(step[0] - 1)}`),
+    phase,
+    elapsed_us !== null && duration(elapsed_us),
+    event,
+  ];
+  fill(
+    byId("moment-title"),
+    `${size(requested_bytes)} live at ${name}`,
+    make("small", "", details.filter(Boolean).join(" · ")),
+  );
+}

@@ -1,0 +1,120 @@
+// What is live, by line. A row opens into its full stacks.
+
+import { ask } from "./api.js";
+import { button, fill, make, swatch } from "./dom.js";
+import { counted, grouped, holderName, place, size, words } from "./format.js";
+
+/** @typedef {import("./api.js").Query} Query */
+
+const FIRST_ROWS = 14;
+
+/** The names of the rows that are open, which stay so from moment to moment. */
+const opened = new Set();
+let showsAll = false;
+
+/**
+ * @param {HTMLElement} panel
+ * @param {Moment} moment
+ * @param {Query} query
+ */
+export function table(panel, moment, query) {
+  const { holders, requested_bytes, matched_bytes, more } = moment;
+  const shown = showsAll ? holders : holders.slice(0, FIRST_ROWS);
+  const heading = ["Size", "Share", "Blocks", "Kind", "Site", "Function"].map((it, at) =>
+    make("th", at % 2 || at > 3 ? "" : "number", it),
+  );
+  const showAll = () => {
+    showsAll = true;
+    table(panel, moment, query);
+    panel.querySelectorAll("button")[FIRST_ROWS]?.focus();
+  };
+  const rows = shown.flatMap((it, row) => rowsOf(it, requested_bytes, { ...query, row }));
+  fill(
+    panel,
+    query.search !== "" &&
+      make("p", "caption", `${size(matched_bytes)} of ${size(requested_bytes)} matches.`),
+    holders.length > 0 &&
+      make("table", "", make("thead", "", make("tr", "", ...heading)), make("tbody", "", ...rows)),
+    holders.length === 0 && query.search === "" && make("p", "caption", "Nothing is live."),
+    shown.length < holders.length &&
+      button("more", showAll, `Show ${counted(holders.length - shown.length, "more site")}`),
+    showsAll &&
+      more > 0 &&
+      make("p", "notes", `Search to find the ${counted(more, "smaller site")}.`),
+  );
+}
+
+/**
+ * @param {Holder} holder
+ * @param {number} whole
+ * @param {Query} query
+ */
+function rowsOf(holder, whole, query) {
+  const [name, share, bar] = [
+    holderName(holder),
+    (holder.bytes / Math.max(whole, 1)) * 100,
+    make("i"),
+  ];
+  Object.assign(bar.style, { width: `${share}%`, background: `var(--${holder.kind ?? "rest"})` });
+  const toggle = Object.assign(make("button", "", name), {
+    type: "button",
+    title: holder.site?.file ?? "",
+  });
+  const row = make(
+    "tr",
+    "row",
+    Object.assign(make("td", "number", size(holder.bytes)), {
+      title: `${grouped(holder.bytes)} bytes`,
+    }),
+    make(
+      "td",
+      "",
+      make(
+        "div",
+        "share",
+        make("span", "dim", share < 0.5 ? "<1%" : `${share.toFixed(0)}%`),
+        make("span", "", bar),
+      ),
+    ),
+    make("td", "number dim", grouped(holder.blocks)),
+    make("td", "", holder.kind && swatch(holder.kind), words(holder.kind)),
+    make("td", "", toggle),
+    make("td", "code dim", holder.site?.function),
+  );
+  const cell = Object.assign(make("td"), { colSpan: 6 });
+  const details = make("tr", "stacks", cell);
+  const update = async () => {
+    details.hidden = !opened.has(name);
+    toggle.setAttribute("aria-expanded", String(!details.hidden));
+    const stacks = details.hidden ? undefined : await ask("stacks", query);
+    if (stacks) fill(cell, ...stacks.map(stack), stacks.length === 0 && "No stack was recorded.");
+  };
+  row.onclick = () => {
+    if (!opened.delete(name)) opened.add(name);
+    update();
+  };
+  update();
+  return [row, details];
+}
+
+/**
+ * @param {StackShare} share
+ * @param {number} at
+ */
+function stack({ bytes, blocks, kind, frames }, at) {
+  const frame = (/** @type {[Site, boolean]} */ [site, own]) => {
+    const where = site.line ? `${site.file}:${site.line}` : site.file;
+    return make("li", own ? "code own" : "code", `${site.function}  `, make("span", "dim", where));
+  };
+  const innermost = frames.find(([site]) => site.line === null || site.file.endsWith(".py"))?.[0];
+  const summary = make(
+    "summary",
+    "",
+    swatch(kind),
+    `${size(bytes)} in ${counted(blocks, "block")} `,
+    innermost && make("span", "code dim", place(innermost)),
+  );
+  return Object.assign(make("details", "", summary, make("ol", "", ...frames.map(frame))), {
+    open: at === 0,
+  });
+}
