@@ -1,9 +1,10 @@
-# Needs only Rust, a C compiler and Python 3.10 or later. Everything else goes into $(VENV).
+# Needs only Rust, a C compiler and Python 3.10 or later. Python packages go into $(VENV), and
+# `tests/tools` installs what the viewer's checks need.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 UV := $(BIN)/uv
-BENCHMARKS ?= read_snapshot many_ranks tune record_cpu record_cuda step gc_pause gc_ranks
+BENCHMARKS ?= read_snapshot many_ranks tune record_cpu record_cuda step gc_pause gc_ranks view
 export PYO3_PYTHON := $(BIN)/python
 
 .PHONY: demo test lint install wheel bench test-pythons lock clean
@@ -15,12 +16,13 @@ test: lint install
 	cargo test --locked --workspace --exclude memgauge-python
 	$(BIN)/pytest -n 2 --dist loadfile
 
-lint: $(VENV)/ready
+lint: $(VENV)/ready viewer/node_modules/ready
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+	npm run --prefix viewer --silent lint
 
 # The demo and the tests use the wheel itself, as a user would.
 install: wheel
@@ -30,7 +32,7 @@ wheel: $(VENV)/ready
 	rm -rf dist
 	$(BIN)/maturin build --locked --release --interpreter $(BIN)/python --out dist
 
-bench: install
+bench: install viewer/node_modules/ready
 	for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || exit; done
 
 # Other versions of Python and torch: see docs/development.md.
@@ -42,11 +44,15 @@ lock: $(VENV)/ready
 		requirements-dev.in --output-file requirements-dev.txt
 
 clean:
-	rm -rf $(VENV) .venvs dist target memgauge-out
+	rm -rf $(VENV) .venvs dist target memgauge-out viewer/node_modules
 
 $(VENV)/ready: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$$(grep '^uv==' requirements-dev.txt)"
 	$(UV) pip install --quiet --compile-bytecode --python $(BIN)/python \
 		--requirements requirements-dev.txt
+	touch $@
+
+viewer/node_modules/ready: viewer/package-lock.json | $(VENV)/ready
+	tests/tools $(BIN)
 	touch $@

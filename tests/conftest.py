@@ -1,12 +1,14 @@
 import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
 
 pytest.register_assert_rewrite("support", "training")
 
-from support import Job  # noqa: E402
+from support import MEMGAUGE, Job  # noqa: E402
+from viewing import chromium  # noqa: E402
 
 
 @pytest.fixture
@@ -20,6 +22,49 @@ def corpus():
     if not folder:
         pytest.skip("MEMGAUGE_CORPUS does not name a folder of real snapshots")
     return Path(folder)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """The folder of `jobs/to_view.py`, with 64 ranks of 6 steps."""
+    job = Job(tmp_path_factory.getbasetemp() / "to-view")
+    if not job.folder.exists():
+        job.folder.mkdir()
+        command = [
+            MEMGAUGE,
+            "dry-run",
+            "--gpu=rtx4090",
+            "--",
+            sys.executable,
+            "-E",
+            "job.py",
+            64,
+            6,
+        ]
+        job.copy("to_view.py").check(0, command)
+    return job.folder
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    """It fails the test on an error, a dialog, or a request to anywhere else."""
+    page, faults = browser.new_page(viewport={"width": 1400, "height": 1000}), []
+    page.on("pageerror", faults.append)
+    page.on("dialog", faults.append)
+    page.on(
+        "console", lambda it: it.type == "error" and "ERR_" not in it.text and faults.append(it)
+    )
+    own = ("http://127.0.0.1:", "file:", "blob:", "data:")
+    page.on("request", lambda it: it.url.startswith(own) or faults.append(it))
+    yield page
+    page.close()
+    assert faults == []
 
 
 @pytest.fixture

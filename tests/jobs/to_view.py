@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import random
 import sys
 
 import memgauge
@@ -85,10 +86,10 @@ def failure():
 
 
 def rank(number):
-    model, optimizer = build(layers=1)
+    (model, optimizer), dice = build(layers=1), random.Random(number)
     for each in range(STEPS):
         is_odd = (number, each) == (RANKS * 2 // 3, STEPS * 2 // 3)
-        step(model, optimizer, 2600 if is_odd else 1024 + (number * 7 + each * 13) ** 2 % 11 * 48)
+        step(model, optimizer, 2600 if is_odd else dice.randrange(900, 1500))
 
 
 def record(name, work, *arguments):

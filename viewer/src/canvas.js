@@ -25,6 +25,9 @@ export function color(name) {
 }
 
 export class Pen {
+  /** @type {CanvasPattern | null} */
+  stripes = null;
+
   /**
    * Clears the canvas, and gives it a height.
    * @param {HTMLCanvasElement} canvas
@@ -32,10 +35,13 @@ export class Pen {
    */
   constructor(canvas, height) {
     this.width = canvas.clientWidth;
-    canvas.style.height = `${height}px`;
-    canvas.width = Math.round(this.width * devicePixelRatio);
-    canvas.height = Math.round(height * devicePixelRatio);
+    const [wide, tall] = [this.width, height].map((it) => Math.round(it * devicePixelRatio));
+    if (canvas.width !== wide || canvas.height !== tall) {
+      canvas.style.height = `${height}px`;
+      Object.assign(canvas, { width: wide, height: tall });
+    }
     this.context = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
+    this.context.reset();
     this.context.scale(devicePixelRatio, devicePixelRatio);
     this.context.font = `11px ${getComputedStyle(canvas).fontFamily}`;
     this.context.textBaseline = "middle";
@@ -53,6 +59,27 @@ export class Pen {
     this.context.globalAlpha = opacity;
     this.context.fillRect(x, y, width, height);
     this.context.globalAlpha = 1;
+  }
+
+  /**
+   * Stripes that mean free space, by shape as well as by colour.
+   * @param {number} x
+   * @param {number} y
+   * @param {number} width
+   * @param {number} height
+   */
+  hatch(x, y, width, height) {
+    if (!this.stripes) {
+      const tile = /** @type {OffscreenCanvasRenderingContext2D} */ (
+        new OffscreenCanvas(6, 6).getContext("2d")
+      );
+      tile.strokeStyle = color("pinned");
+      tile.lineWidth = 1.5;
+      tile.stroke(new Path2D("M-3 3L3-3M-3 9L9-3M3 9L9 3"));
+      this.stripes = this.context.createPattern(tile.canvas, "repeat");
+    }
+    this.context.fillStyle = this.stripes ?? color("pinned");
+    this.context.fillRect(x, y, width, height);
   }
 
   /**

@@ -1,23 +1,29 @@
 // Figures and places in words, as the command writes them.
 
+const GROUPED = new Intl.NumberFormat("en-US");
+/** By their count of decimals. They round as Rust does. */
+const FIXED = [0, 1, 2].map(
+  (digits) =>
+    new Intl.NumberFormat("en-US", {
+      minimumFractionDigits: digits,
+      maximumFractionDigits: digits,
+      useGrouping: false,
+      roundingMode: "halfEven",
+    }),
+);
+
 /** @param {number} bytes */
 export function size(bytes) {
   const power = [3, 2, 1].find((it) => bytes >= 1024 ** it);
   if (!power) return `${bytes} B`;
   const value = bytes / 1024 ** power;
   const digits = Number(value < 9.995) + Number(value < 99.95);
-  const text = value.toLocaleString("en-US", {
-    minimumFractionDigits: digits,
-    maximumFractionDigits: digits,
-    useGrouping: false,
-    roundingMode: "halfEven",
-  });
-  return `${text} ${["KiB", "MiB", "GiB"][power - 1]}`;
+  return `${FIXED[digits].format(value)} ${["KiB", "MiB", "GiB"][power - 1]}`;
 }
 
 /** @param {number} count */
 export function grouped(count) {
-  return count.toLocaleString("en-US");
+  return GROUPED.format(count);
 }
 
 /**

@@ -58,33 +58,62 @@ export class Frame {
   }
 }
 
-/**
- * @param {Frame} frame
- * @param {number[]} values
- */
-function stairs(frame, values) {
-  const path = new Path2D();
-  path.moveTo(frame.edge(0), frame.y(values[0]));
-  values.forEach((value, column) => {
-    if (value === values[column + 1]) return;
-    path.lineTo(frame.edge(column + 1), frame.y(value));
-    path.lineTo(frame.edge(column + 1), frame.y(values[column + 1] ?? value));
-  });
-  return path;
-}
+/** @type {{ data: Columns, look: string, image: OffscreenCanvas } | undefined} */
+let painted;
 
 /**
- * @param {import("./canvas.js").Pen} pen
- * @param {Frame} frame
- * @param {number[]} values
- * @param {string} name
+ * The columns, a pixel wide each. Filling paths this ragged would take ten times as long.
+ * @param {Columns} data
+ * @param {boolean} caches
  */
-function area({ context }, frame, values, name) {
-  const path = stairs(frame, values);
-  path.lineTo(frame.edge(values.length), BOTTOM);
-  path.lineTo(frame.edge(0), BOTTOM);
-  context.fillStyle = color(name);
-  context.fill(path);
+function paint(data, caches) {
+  const look = `${color("cache")} ${devicePixelRatio}`;
+  if (painted?.data === data && painted.look === look) return painted.image;
+  const [width, height] = [data.moments.length, Math.round((BOTTOM - TOP) * devicePixelRatio)];
+  const pixels = new Uint32Array(width * height);
+  const row = (/** @type {number} */ bytes) =>
+    Math.max(height - Math.round((bytes / data.ceiling) * height), 0);
+  /** @type {(column: number, top: number, bottom: number, value: number) => void} */
+  const run = (column, top, bottom, value) => {
+    for (let y = top; y < bottom; y++) pixels[y * width + column] = value;
+  };
+  const [cache, line, ...bands] = [
+    pixel("cache", 190),
+    pixel("dim"),
+    ...data.legend.map((it) => pixel(it.color)),
+  ];
+  for (let column = 0; column < width; column++) {
+    if (caches) {
+      // Under the bands, as it rises just where a spike is.
+      const [own, before] = [
+        row(data.reserved[column]),
+        row(data.reserved[Math.max(column - 1, 0)]),
+      ];
+      run(column, own, row(data.requested[column]), cache);
+      run(
+        column,
+        Math.max(Math.min(own, before) - Math.ceil(devicePixelRatio), 0),
+        Math.max(own, before),
+        line,
+      );
+    }
+    let sum = 0;
+    for (let band = 0; band < bands.length; band++) {
+      run(column, row(sum + data.bands[band][column]), row(sum), bands[band]);
+      sum += data.bands[band][column];
+    }
+  }
+  painted = { data, look, image: new OffscreenCanvas(width, height) };
+  painted.image
+    .getContext("2d", { willReadFrequently: true })
+    ?.putImageData(new ImageData(new Uint8ClampedArray(pixels.buffer), width), 0, 0);
+  return painted.image;
+}
+
+/** @param {string} name */
+function pixel(name, opacity = 255) {
+  const [red, green, blue] = color(name).match(/\d+/g)?.map(Number) ?? [];
+  return new Uint32Array(Uint8Array.of(red, green, blue, opacity).buffer)[0];
 }
 
 /**
@@ -99,21 +128,11 @@ export function drawPlot(pen, frame, outline) {
   context.save();
   context.rect(LEFT, 0, frame.right - LEFT, BOTTOM + 1);
   context.clip();
-  if (outline.caches) area(pen, frame, data.reserved, "cache");
   for (const [bytes] of data.ticks)
-    pen.box("dim", LEFT, Math.round(frame.y(bytes)), frame.right, 1, 0.16);
-  // Each is filled down to the baseline, from the top one on, which leaves no seams.
-  let tops = data.requested;
-  for (let band = data.bands.length - 1; band >= 0; band--) {
-    const own = data.bands[band];
-    if (own.some(Boolean)) area(pen, frame, tops, data.legend[band].color);
-    tops = tops.map((top, column) => top - own[column]);
-  }
-  if (outline.caches) {
-    context.strokeStyle = color("dim");
-    context.lineWidth = 1.25;
-    context.stroke(stairs(frame, data.reserved));
-  }
+    pen.box("dim", LEFT, Math.round(frame.y(bytes)), frame.right, 1, 0.2);
+  context.imageSmoothingEnabled = false;
+  const [left, right] = [frame.edge(0), frame.edge(data.moments.length)];
+  context.drawImage(paint(data, outline.caches), left, TOP, right - left, BOTTOM - TOP);
   if (outline.capacity_bytes && outline.capacity_bytes <= data.ceiling) {
     const y = Math.round(frame.y(outline.capacity_bytes));
     for (let x = LEFT; x < frame.right; x += 9) pen.box("bad", x, y, 5, 1);

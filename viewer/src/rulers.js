@@ -10,8 +10,12 @@ import { BOTTOM, LEFT } from "./plot.js";
 const LANE = 19;
 const ALLOCATION_ROWS = 9;
 
-/** @type {Record<string, string>} */
-const PHASES = { forward: "activations", backward: "gradients", optimizer: "optimizer_state" };
+/** @type {Record<string, string[]>} The colour of what each makes, and its short name. */
+const PHASES = {
+  forward: ["activations", "fwd"],
+  backward: ["gradients", "bwd"],
+  optimizer: ["optimizer_state", "opt"],
+};
 
 /**
  * Where each lane that has something begins, and where all end.
@@ -59,12 +63,10 @@ export function drawRulers(pen, frame, { phasesTop, stepsTop, timeTop, barsTop, 
   for (const phase of phases) {
     const [left, right] = frame.ends(phase);
     if (right < left) continue;
-    pen.box(PHASES[phase.value], left, phasesTop, Math.max(right - left, 1), 16, 0.3);
-    pen.text(phase.value, (left + right) / 2, phasesTop + 8.5, {
-      align: "center",
-      ink: "ink",
-      room: right - left - 4,
-    });
+    const [color, short] = PHASES[phase.value];
+    pen.box(color, left, phasesTop, Math.max(right - left, 1), 16, 0.3);
+    const options = { align: /** @type {const} */ ("center"), ink: "ink", room: right - left - 4 };
+    [phase.value, short].some((it) => pen.text(it, (left + right) / 2, phasesTop + 8.5, options));
   }
 
   if (steps.length) title("step", stepsTop);

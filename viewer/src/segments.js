@@ -23,7 +23,13 @@ export function segments(panel, map) {
   const legend = make(
     "ul",
     "legend",
-    make("li", "", swatch("pinned"), "free, but pinned", make("b", "", size(map.pinned_bytes))),
+    make(
+      "li",
+      "",
+      make("i", "swatch hatched"),
+      "free, but pinned",
+      make("b", "", size(map.pinned_bytes)),
+    ),
     make("li", "", swatch("cache"), "empty segments", make("b", "", size(map.empty_bytes))),
     ...kinds.map((it) => make("li", "", swatch(it), words(it))),
   );
@@ -78,7 +84,9 @@ function draw(canvas, map, lit) {
       line < LINES && line * width < start + length;
       line++
     ) {
-      pen.box(color, start - line * width, line * LINE, length, LINE - 5, opacity);
+      const [x, y] = [start - line * width, line * LINE];
+      pen.box(color === "pinned" ? "cache" : color, x, y, length, LINE - 5, opacity);
+      if (color === "pinned") pen.hatch(x, y, length, LINE - 5);
     }
   };
   map.segments.forEach(({ bytes, pieces }, at) => {
@@ -88,7 +96,7 @@ function draw(canvas, map, lit) {
       stretch(
         piece.kind,
         starts[at] + piece.offset * scale,
-        Math.max(piece.bytes * scale, 1.5),
+        Math.max(piece.bytes * scale + 0.6, 1.5),
         opacity,
       );
     }

@@ -69,7 +69,7 @@ function showFindings(run, advice) {
     byId("findings"),
     ...findings.map((it) => make("li", "", finding(run, it))),
     ...advice.map((it) =>
-      make("li", "finding advice", make("span", "tag", "advice"), make("span", "", it)),
+      make("li", "finding advice", make("span", "tag", "advice"), sentence(it)),
     ),
     run.findings.length > FIRST_FINDINGS &&
       make(
@@ -96,7 +96,7 @@ function finding(run, it) {
     it.kind,
     it.rank !== null && make("small", "", `rank ${it.rank}`),
   );
-  if (it.device === null) return make("div", classes, tag, make("span", "", it.message));
+  if (it.device === null) return make("div", classes, tag, sentence(it.message));
   const { file, device } = run.devices[it.device];
   const go = async () => {
     const place = await ask("locate", { file, device, finding: run.findings.indexOf(it) });
@@ -111,5 +111,13 @@ function finding(run, it) {
     byId("history").scrollIntoView({ behavior: "smooth" });
     byId("timeline").focus({ preventScroll: true });
   };
-  return button(classes, go, tag, make("span", "", it.message), make("span", "go", "Show →"));
+  return button(classes, go, tag, sentence(it.message), make("span", "go", "Show →"));
+}
+
+/**
+ * What is between backticks is code.
+ * @param {string} text
+ */
+function sentence(text) {
+  return make("span", "", ...text.split("`").map((it, at) => (at % 2 ? make("code", "", it) : it)));
 }

@@ -20,8 +20,8 @@ let showsAll = false;
 export function table(panel, moment, query) {
   const { holders, requested_bytes, matched_bytes, more } = moment;
   const shown = showsAll ? holders : holders.slice(0, FIRST_ROWS);
-  const heading = ["Size", "Share", "Blocks", "Kind", "Site", "Function"].map((it, at) =>
-    make("th", at % 2 || at > 3 ? "" : "number", it),
+  const heading = ["Size", "Share", "Blocks", "Kind", "Site", "Function", "Mostly in"].map(
+    (it, at) => make("th", at % 2 || at > 3 ? "" : "number", it),
   );
   const showAll = () => {
     showsAll = true;
@@ -56,6 +56,7 @@ function rowsOf(holder, whole, query) {
     make("i"),
   ];
   Object.assign(bar.style, { width: `${share}%`, background: `var(--${holder.kind ?? "rest"})` });
+  const inner = holder.inside.find((it) => it.bytes * 3 > holder.bytes)?.site;
   const toggle = Object.assign(make("button", "", name), {
     type: "button",
     title: holder.site?.file ?? "",
@@ -80,8 +81,13 @@ function rowsOf(holder, whole, query) {
     make("td", "", holder.kind && swatch(holder.kind), words(holder.kind)),
     make("td", "", toggle),
     make("td", "code dim", holder.site?.function),
+    make(
+      "td",
+      "code dim",
+      inner && [inner.function, inner.line && place(inner)].filter(Boolean).join("  "),
+    ),
   );
-  const cell = Object.assign(make("td"), { colSpan: 6 });
+  const cell = Object.assign(make("td"), { colSpan: 7 });
   const details = make("tr", "stacks", cell);
   const update = async () => {
     details.hidden = !opened.has(name);
@@ -103,8 +109,10 @@ function rowsOf(holder, whole, query) {
  */
 function stack({ bytes, blocks, kind, frames }, at) {
   const frame = (/** @type {[Site, boolean]} */ [site, own]) => {
-    const where = site.line ? `${site.file}:${site.line}` : site.file;
-    return make("li", own ? "code own" : "code", `${site.function}  `, make("span", "dim", where));
+    const file = site.file.replace(/^.*[\\/](site|dist)-packages[\\/]/, "");
+    const where = make("span", "", site.line ? `${file}:${site.line}` : file);
+    where.title = site.file;
+    return make("li", own ? "code own" : "code", make("span", "", site.function), where);
   };
   const innermost = frames.find(([site]) => site.line === null || site.file.endsWith(".py"))?.[0];
   const summary = make(

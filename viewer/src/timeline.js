@@ -28,6 +28,9 @@ let bars = [];
 /** @type {{ start: number, now: number, pans: boolean, range: number[] } | undefined} */
 let drag;
 
+let stretching = 0;
+let legendKey = "";
+
 const load = follow("window", (data, { axis, stack }) => {
   loaded = { data, axis, stack };
   draw();
@@ -112,7 +115,8 @@ export function showTimeline(next) {
     to,
     columns: Math.max(canvas.clientWidth - LEFT, 1),
   });
-  draw();
+  // An answer is usually there before it would be worth stretching the last.
+  if (!stretching) stretching = setTimeout(draw, drag ? 0 : 40);
 }
 
 /** @param {Moment} next */
@@ -122,6 +126,8 @@ export function markMoment(next) {
 }
 
 function draw() {
+  clearTimeout(stretching);
+  stretching = 0;
   if (loaded?.axis !== axis()) return;
   frame = new Frame(loaded.data, range(), canvas.clientWidth);
   const lanes = layOut(frame);
@@ -131,8 +137,14 @@ function draw() {
   drawRulers(pen, frame, lanes);
   const x = Math.round(frame.x(selected()));
   if (moment && x >= LEFT && x <= frame.right) {
-    pen.box("card", x - 2, TOP - 8, 3, BOTTOM - TOP + 8, 0.6);
-    pen.box("ink", Math.min(x, frame.right) - 1, TOP - 8, 1, BOTTOM - TOP + 8);
+    // Over the bands it is faint, as it must not hide the very spike that it marks.
+    const [left, top] = [
+      Math.min(x, frame.right) - 1,
+      Math.max(frame.y(moment.requested_bytes), TOP),
+    ];
+    pen.box("ink", left, TOP - 8, 1, top - TOP + 8);
+    pen.box("ink", left, top, 1, BOTTOM - top, 0.25);
+    pen.box("ink", left - 1, BOTTOM, 3, 4);
   }
   if (drag && !drag.pans)
     pen.box("ink", drag.start, TOP, drag.now - drag.start, BOTTOM - TOP, 0.18);
@@ -159,6 +171,16 @@ function showPeak(frame) {
  * @param {number} stacking
  */
 function showLegend({ legend, bands, pauses }, stacking) {
+  const key = JSON.stringify([
+    legend,
+    bands.map((it) => it.some(Boolean)),
+    pauses.length > 0,
+    moment?.bands,
+    moment?.reserved_bytes,
+    scene.key,
+  ]);
+  if (key === legendKey) return;
+  legendKey = key;
   /** @type {(color: string, label: string, bytes?: number) => HTMLElement} */
   const item = (color, label, bytes) =>
     make("li", "", swatch(color), label, bytes !== undefined && make("b", "", size(bytes)));

@@ -12,6 +12,7 @@ interface Holder {
   attribution: "site" | "before_history" | "no_stack" | "unlisted";
   site: Site | null;
   kind: string | null;
+  inside: Holder[];
 }
 
 interface Device {

@@ -113,6 +113,7 @@ impl Gaps {
             } else {
                 "as the disk fell behind or the file is damaged".to_owned()
             };
+            let [kept, all] = [kept, all].map(memgauge_policy::size::grouped);
             gaps.truncated(None, format!(
                 "The capture holds {kept} of {all} events, {cause}. The peaks and the count of steps \
                  still cover the whole run."

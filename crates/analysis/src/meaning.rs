@@ -2,7 +2,6 @@
 
 use std::rc::Rc;
 
-use foldhash::HashMap;
 use memgauge_trace::{FrameKind, FrameView, StackId, Trace};
 
 /// A part of a training step.
@@ -42,24 +41,25 @@ pub struct Meanings<'a> {
     trace: &'a Trace,
     /// Whether any stack has a Python frame.
     pub has_stacks: bool,
-    known: HashMap<StackId, Meaning>,
+    /// By stack.
+    known: Vec<Option<Box<Meaning>>>,
 }
 
 impl<'a> Meanings<'a> {
     pub fn new(trace: &'a Trace) -> Self {
         let has_stacks = trace.stacks.all_frames().any(|it| it.kind == FrameKind::Python);
-        Self { trace, has_stacks, known: HashMap::default() }
+        Self { trace, has_stacks, known: vec![None; trace.stacks.node_count() + 1] }
     }
 
     #[inline]
     pub fn of(&mut self, stack: StackId) -> &Meaning {
-        self.known.entry(stack).or_insert_with(|| {
+        self.known[stack.index()].get_or_insert_with(|| {
             let mut meaning = read(&self.trace.stacks.frames(stack).collect::<Vec<_>>());
             // PyTorch's own history has no frames for the threads of the backward pass.
             if !meaning.has_python && self.has_stacks && self.trace.capture().is_none() {
                 meaning.phase = Phase::Backward;
             }
-            meaning
+            Box::new(meaning)
         })
     }
 }

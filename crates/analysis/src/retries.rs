@@ -36,9 +36,12 @@ pub fn find(view: &View<'_>, sites: &mut Sites<'_>, meanings: &Meanings<'_>) -> 
     let seen = total(by_stack.values().map(|it| it.0));
     // PyTorch's own count is of the whole process, and has one for each failure too.
     let counts = view.trace.steps.series(Some(view.history.device), "num_alloc_retries");
-    let retries = match counts.and_then(|it| it.values.first().zip(it.values.last())) {
-        Some((_, &last)) if last <= view.scan.ooms => 0,
-        Some((&first, &last)) => {
+    let ends =
+        counts.and_then(|it| Some((*it.values.first()?, *it.values.last()?, *it.steps.last()?)));
+    let retries = match ends {
+        // It is not read at every step.
+        Some((_, 0, step)) if step == view.trace.steps.count() => 0,
+        Some((first, last, _)) => {
             seen.max(last.saturating_sub(first).saturating_sub(view.scan.ooms))
         }
         None => seen,

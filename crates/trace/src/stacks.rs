@@ -15,6 +15,12 @@ pub struct StackId(pub(crate) u32);
 impl StackId {
     /// The stack with no frames.
     pub const EMPTY: Self = Self(0);
+
+    /// Its place in a table of stacks: at most [`Stacks::node_count`].
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
 }
 
 coded_enum! {

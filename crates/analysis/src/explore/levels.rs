@@ -7,7 +7,7 @@ use crate::lives::Life;
 use crate::total;
 
 /// Events between checkpoints.
-const STRIDE: usize = 256;
+const STRIDE: usize = 128;
 
 /// The bytes at one moment.
 #[derive(Debug, Clone, Copy, Default)]
@@ -146,7 +146,10 @@ impl Levels {
 
     /// Of the counts from `first` to `last`.
     pub fn top(&self, events: &Events, first: usize, last: usize) -> Top {
-        let mut usage = self.at(events, first).usage;
+        let mut usage = self.checkpoints[first / STRIDE].0.usage;
+        for event in (first - first % STRIDE..first).map(|row| events.get(row)) {
+            usage.apply(self.device, event.action, event.size);
+        }
         let (mut count, mut top) = (first, Top { count: first, usage });
         while count < last {
             if count % STRIDE == 0 && count + STRIDE <= last {

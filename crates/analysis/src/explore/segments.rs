@@ -121,6 +121,8 @@ impl Scene<'_> {
         segments.truncate(MAX_SEGMENTS);
         segments.sort_by(|a, b| (a.private, &a.stream).cmp(&(b.private, &b.stream)));
         let mut pins = holders::by_line(&oom::pinning(&live, &space), None, &mut sites);
+        let most = pins.first().map_or(0, |it| it.bytes);
+        pins.retain(|it| it.bytes >= most / 200);
         pins.truncate(MAX_PINS);
         let free =
             |is_empty| total(space.iter().filter(|it| it.2.is_empty() == is_empty).map(|it| it.1));

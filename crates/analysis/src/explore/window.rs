@@ -133,7 +133,8 @@ impl Scene<'_> {
         self.add_marks(&mut window, axis, first, last);
         let most =
             window.requested.iter().chain(&window.reserved).fold(1, |most, &it| it.max(most));
-        let most = self.index.capacity.filter(|&it| it / 2 <= most).map_or(most, |it| it.max(most));
+        let most =
+            self.index.capacity.filter(|&it| it / 3 * 2 <= most).map_or(most, |it| it.max(most));
         window.ceiling = most.saturating_add(most.div_ceil(14));
         window.ticks = ticks(window.ceiling);
         if last - first <= CLOSE {

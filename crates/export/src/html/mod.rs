@@ -62,7 +62,7 @@ fn summary(run: &Run, report: &Report, focus: &Focus<'_>) -> Markup {
             @for it in report.findings.iter().take(FINDINGS) {
                 li.finding.fatal[it.kind.is_fatal()] {
                     span.tag { (it.kind.name()) @if run.has_ranks() { small { "rank " (it.rank) } } }
-                    span { (it.message) }
+                    span { @for (at, part) in it.message.split('`').enumerate() { @if at % 2 == 1 { code { (part) } } @else { (part) } } }
                 }
             }
             @for advice in focus.advice() { li.finding.advice { span.tag { "advice" } span { (advice) } } }

@@ -71,7 +71,7 @@ pub fn timeline(scene: &Scene<'_>, moment: u64) -> Markup {
             @for step in window.steps.iter().step_by(window.steps.len() / 14 + 1) {
                 text x=(x((step.from + step.to) / 2.0)) y=(HEIGHT + 17) text-anchor="middle" { "step " (step.value) }
             }
-            line.mark x1=(x(moment as f64 + 0.5)) x2=(x(moment as f64 + 0.5)) y1="0" y2=(HEIGHT) {}
+            line.mark x1=(x(moment as f64 + 0.5)) x2=(x(moment as f64 + 0.5)) y1="0" y2=(y(here.requested_bytes)) {}
             @for oom in &window.ooms { circle.bad cx=(x(oom.from + 0.5)) cy="0" r="4" { title { "out of memory" } } }
         }
         ul.legend {
@@ -94,7 +94,7 @@ pub fn flame(flame: &Flame) -> Markup {
     html! {
         svg viewBox=(format!("0 0 {WIDTH} {}", rows * 20)) role="img" aria-label="Flame graph" {
             @for node in nodes {
-                @let name = node.site.as_ref().map_or("no stack".into(), |it| format!("{} {}", it.function.as_deref().unwrap_or_default(), it.place()));
+                @let name = node.site.as_ref().map_or("no stack".into(), |it| format!("{} {}", it.function.as_deref().unwrap_or_default(), it.line.map(|_| it.place()).unwrap_or_default()));
                 @let name: String = name.chars().take(120).collect();
                 svg x=(width(node.start)) y=(node.depth * 20) width=(width(node.bytes)) height="20" {
                     title { (name) ": " (format(node.bytes)) }
@@ -119,10 +119,14 @@ pub fn segments(map: &SegmentMap) -> Markup {
             (format(map.empty_bytes)) " is in empty ones. These have the most free space."
         }
         svg viewBox=(format!("0 0 {WIDTH} {}", segments.len() * 20)) role="img" aria-label="Segments" {
+            pattern #free width="5" height="5" patternUnits="userSpaceOnUse" patternTransform="rotate(45)" {
+                rect width="1.5" height="5" style=(fill("pinned")) {}
+            }
             @for (row, segment) in segments.iter().enumerate() {
                 g transform=(format!("translate({GUTTER} {})", row * 20)) {
                     text x="-8" y="12" text-anchor="end" { (format(segment.bytes)) }
-                    rect width=(width(segment.bytes)) height="16" style=(fill(if segment.pieces.is_empty() { "cache" } else { "pinned" })) {}
+                    rect width=(width(segment.bytes)) height="16" style=(fill("cache")) {}
+                    @if !segment.pieces.is_empty() { rect width=(width(segment.bytes)) height="16" fill="url(#free)" {} }
                     @for piece in segment.pieces.iter().take(MAX_SHAPES / 12) {
                         rect x=(width(piece.offset)) width=(width(piece.bytes).max(1.0)) height="16" style=(fill(piece.kind.name())) {}
                     }

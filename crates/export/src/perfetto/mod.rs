@@ -129,22 +129,23 @@ impl<W: Write> Writer<W> {
     /// Slices on one track must not overlap. Perfetto shows tracks of one name as one.
     fn allocations(&mut self, parent: u64, scene: &Scene<'_>) -> io::Result<()> {
         let whole = (0, scene.history.event_count());
-        let mut blocks = scene.allocations(
+        let blocks = scene.allocations(
             Axis::Events,
             whole,
             Stacking::Kind,
             (ALLOCATIONS / self.ranks).max(100),
         );
-        blocks.sort_by_key(|it| it.moment);
         let mut rows: [Vec<(u64, u64, String, _)>; ROWS] = Default::default();
         for block in blocks {
             let [start, end] = [block.moment, block.to as u64].map(|it| time_us(scene, it));
             let place = block.site.map(|it| format!(" at {}", it.place())).unwrap_or_default();
-            if let Some(row) = rows.iter_mut().find(|row| row.last().is_none_or(|it| it.1 <= start))
+            if let Some(row) =
+                rows.iter_mut().find(|row| row.iter().all(|it| it.1 <= start || end <= it.0))
             {
                 row.push((start, end, size::format(block.bytes) + &place, ("bytes", block.bytes)));
             }
         }
+        rows.iter_mut().for_each(|row| row.sort());
         let name = format!("{} largest allocations", scene.history.device);
         rows.into_iter().try_for_each(|row| self.slices(parent, name.clone(), row.into_iter()))
     }
