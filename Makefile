@@ -4,16 +4,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 UV := $(BIN)/uv
-BENCHMARKS ?= read_snapshot many_ranks tune record_cpu record_cuda step gc_pause gc_ranks view
+FUZZ ?= pickle json html capture records text
+SECONDS ?= 600
+BENCHMARKS ?= read_snapshot scale many_ranks tune record_cpu record_cuda step gc_pause gc_ranks view
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test lint install wheel bench test-pythons lock clean
+.PHONY: demo test lint install wheel bench fuzz soak test-pythons lock clean
 
 demo: install
 	$(BIN)/memgauge run examples/train.py
 
 test: lint install
-	cargo test --locked --workspace --exclude memgauge-python
+	cargo test --locked --workspace --exclude memgauge-python --exclude memgauge-fuzz
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/ready viewer/node_modules/ready
@@ -34,6 +36,15 @@ wheel: $(VENV)/ready
 
 bench: install viewer/node_modules/ready
 	for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || exit; done
+
+# Needs cargo-fuzz. The parsers have no `unsafe`, so no sanitizer is used, but overflows are checked.
+fuzz: $(VENV)/ready
+	$(BIN)/python fuzz/seeds.py
+	for target in $(FUZZ); do cargo fuzz run --sanitizer none --debug-assertions --features libfuzzer-sys \
+		$$target -- -max_total_time=$(SECONDS) -timeout=10 || exit; done
+
+soak: install
+	MEMGAUGE_SOAK=1 $(BIN)/pytest -s tests/test_soak.py
 
 # Other versions of Python and torch: see docs/development.md.
 test-pythons: wheel

@@ -83,7 +83,7 @@ def main(snapshot, capture):
         ]
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
         print(
-            f"The first picture of a million events: {ours:.2f} s, {ours / theirs:.2f} of pickle.load"
+            f"The first picture of the snapshot: {ours:.2f} s, {ours / theirs:.2f} of pickle.load"
         )
         print(f"The first picture of the long capture: {first_picture(browser, capture):.2f} s")
         events, times = moves(browser, capture)

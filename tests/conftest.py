@@ -1,3 +1,4 @@
+import fcntl
 import gc
 import os
 import sys
@@ -27,21 +28,25 @@ def corpus():
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     """The folder of `jobs/to_view.py`, with 64 ranks of 6 steps."""
-    job = Job(tmp_path_factory.getbasetemp() / "to-view")
-    if not job.folder.exists():
-        job.folder.mkdir()
-        command = [
-            MEMGAUGE,
-            "dry-run",
-            "--gpu=rtx4090",
-            "--",
-            sys.executable,
-            "-E",
-            "job.py",
-            64,
-            6,
-        ]
-        job.copy("to_view.py").check(0, command)
+    own = tmp_path_factory.getbasetemp()
+    job = Job((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "to-view")
+    job.folder.mkdir(exist_ok=True)
+    # All workers share it.
+    with open(job.folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not job.script.exists():
+            command = [
+                MEMGAUGE,
+                "dry-run",
+                "--gpu=rtx4090",
+                "--",
+                sys.executable,
+                "-E",
+                "job.py",
+                64,
+                6,
+            ]
+            job.copy("to_view.py").check(0, command)
     return job.folder
 
 

@@ -5,12 +5,13 @@ import json
 import os
 import pickle
 import random
+import resource
 
 import memgauge
 import pytest
 import zstandard
-from snapshots import save, training
-from support import ROOT, cli, report
+from snapshots import event, frames, free, save, training
+from support import ROOT, cli, inspect, report
 
 PICKLE = pickle.dumps(training(), 4)
 JSON = json.dumps(training()).encode()
@@ -72,6 +73,64 @@ def test_the_cause_is_named(tmp_path, case):
     content, cause = CASES[case]
     (tmp_path / "a").write_bytes(content)
     assert cause in refusal(tmp_path / "a")
+
+
+def packed(start, unit, mib):
+    """A small zstd file of `start`, and then `unit` over and over."""
+    frame = zstandard.compress(unit * ((16 << 20) // len(unit)))
+    return zstandard.compress(start) + frame * (mib // 16)
+
+
+def distinct_strings():
+    pieces = (b"X" + (1 << 24).to_bytes(4, "little") + bytes([it]) * (1 << 24) for it in range(64))
+    return b"".join(map(zstandard.compress, [b"\x80\x04", *pieces]))
+
+
+def copies_of_a_long_stack():
+    start = pickle.dumps(frames(1)[:1] * 999, 2)[:-1] + b"q\x00"
+    return packed(start, b"h\x00Na0", 16)
+
+
+BOMBS = {
+    "trailing zeros": (lambda: packed(PICKLE, b"\0", 1 << 16), "5,000 times"),
+    "an endless page": (lambda: packed(b"<html>", b"x", 1 << 16), "5,000 times"),
+    "an endless memo": (lambda: packed(b"\x80\x04N", b"\x94", 4096), "100 times"),
+    "endless dicts": (lambda: packed(b"\x80\x04", b"}NNs0", 4096), "100 times"),
+    "endless nesting": (lambda: packed(b"\x80\x04N", b"\x85", 4096), "100 times"),
+    "endless marks": (lambda: packed(b"\x80\x04", b"(", 4096), "open at once"),
+    "long strings": (distinct_strings, "100 times"),
+    "copied lists": (copies_of_a_long_stack, "100 times"),
+    "an endless json string": (lambda: packed(b'{"segments": "', b"x", 4096), "64 MiB"),
+    "an endless json list": (lambda: packed(b'{"segments": [', b"[0],", 4096), "100 times"),
+}
+
+
+@pytest.mark.parametrize("case", BOMBS)
+def test_a_small_file_cannot_take_much_memory_or_time(tmp_path, case):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_AS, (1536 << 20, -1))
+        resource.setrlimit(resource.RLIMIT_CPU, (60, -1))
+
+    make, words = BOMBS[case]
+    (tmp_path / "a").write_bytes(make())
+    result = cli("report", tmp_path / "a", preexec_fn=limit)
+    assert (result.returncode, words in result.stderr) == (2, True), result.stderr
+
+
+def test_a_stack_or_a_name_past_the_limit_is_cut(tmp_path):
+    snapshot = training()
+    snapshot["device_traces"][0][2]["frames"] = frames(20, "x" * 20_000)[2:] * 20_000
+    read = inspect(save(tmp_path / "a", snapshot))
+    stack = read["stacks"][read["devices"]["cuda:0"][2][4]]
+    assert (len(stack), len(stack[0][0])) == (8192, 8192)
+
+
+def test_a_trace_too_tangled_to_replay_is_still_reported(tmp_path):
+    trace = [event("segment_alloc", 0, 10**6), *(event("alloc", 2 * it, 2) for it in range(50_000))]
+    trace += [each for it in range(0, 50_000, 2) for each in free(2 * it, 2)]
+    path = save(tmp_path / "a", {"segments": [], "device_traces": [trace]})
+    assert report(path)["devices"][0]["events"] == len(trace)
+    assert "too many to replay" in cli("tune", path).stderr
 
 
 def test_a_missing_path_and_an_empty_folder_are_named(tmp_path):

@@ -120,6 +120,23 @@ def test_an_fsdp2_rank_holds_its_share(job):
     """).dry_run("--world-size=16", "--rank=9")
     by_code = {it["site"]["code"]: it["bytes"] for it in job.gpu()["holders"]}
     assert by_code['model.to_empty(device="cuda")'] == 8 * 64 * MiB // 8
+    kinds = {it["name"]: it["bytes"] for it in job.gpu()["kinds"]}
+    assert (kinds["parameters"], kinds["optimizer_state"]) == (64 * MiB, 128 * MiB)
+    assert not job.gpu()["kinds_inferred"]
+
+
+def test_what_it_saved_can_be_opened_lazily_and_nothing_is_received(job):
+    job.write("""
+        import safetensors, safetensors.torch, torch.distributed.checkpoint as dcp
+        state = {"weight": torch.ones(4, device="cuda")}
+        safetensors.torch.save_file(state, "new.safetensors")
+        with safetensors.safe_open("new.safetensors", "pt") as file:
+            assert file.keys() == ["weight"]
+        torch.distributed.init_process_group("nccl")
+        dcp.async_save(state, checkpoint_id="shards").staging_completion.result()
+        assert torch.distributed.recv_object_list(objects := [None], src=0) == 0
+    """).dry_run("--world-size=2", "--rank=1")
+    assert not (job.folder / "new.safetensors").exists()
 
 
 def test_no_checkpoint_is_overwritten_deleted_or_left_behind(job):

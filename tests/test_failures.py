@@ -134,3 +134,74 @@ def test_a_job_that_runs_out_of_address_space_can_still_catch_that(job):
         print("survived")
     """).run(env={"MALLOC_ARENA_MAX": "1"})
     assert result.stdout.startswith("survived\n")
+
+
+def test_a_snapshot_that_has_no_room_is_a_warning(job):
+    result = job.write("""
+        import memgauge, resource
+        with memgauge.Session("memgauge-out") as session:
+            for _ in range(700_000):
+                torch.empty(8)
+            used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (used + (16 << 20), -1))
+            print(session.dump())
+    """).python()
+    assert (result.stdout, "out of memory" in warnings(result)[0]) == ("None\n", True)
+
+
+def test_a_warning_neither_waits_on_a_full_pipe_nor_writes_to_a_closed_one(job):
+    job.write(
+        """
+        import os, signal
+        from memgauge import _native
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL), signal.signal(signal.SIGALRM, print)
+        reader, writer = os.pipe()
+        os.dup2(writer, 2), os.write(2, bytes(65536)), signal.setitimer(signal.ITIMER_REAL, 0.05)
+        _native.warn_once("full")
+        os.close(reader)
+        _native.warn_once("closed")
+        """,
+        prelude="",
+    ).python(timeout=60)
+
+
+def test_a_handler_that_passes_our_signal_back_to_us_is_no_loop(job):
+    job.write("""
+        import faulthandler, memgauge
+        window = memgauge.Window(10, 12, signal=signal.SIGUSR1)
+        with memgauge.Session("memgauge-out", window=window):
+            faulthandler.register(signal.SIGUSR1, chain=True)
+        with memgauge.Session("memgauge-out", window=window):
+            os.kill(os.getpid(), signal.SIGUSR1)
+    """).python()
+
+
+def test_a_library_can_allocate_as_it_loads_while_a_new_thread_does_during_a_backward_pass(job):
+    (job.folder / "slow.c").write_text("""
+        #include <unistd.h>
+        int aoti_torch_empty_strided(long, long *, long *, int, int, int, void **);
+        __attribute__((constructor)) static void start(void) {
+            long one = 1;
+            void *tensor;
+            usleep(600000);
+            aoti_torch_empty_strided(1, &one, &one, 6, 0, 0, &tensor);
+        }
+    """)
+    job.write("""
+        import ctypes, memgauge, subprocess, threading
+        folder = os.path.join(torch.__path__[0], "lib")
+        compiler = ["cc", "-shared", "-fPIC", "slow.c", "-o", "slow.so"]
+        subprocess.run([*compiler, f"-L{folder}", "-ltorch_cpu"], check=True)
+        dlopen, began = ctypes.CDLL(None).dlopen, threading.Event()
+        def allocate():
+            torch.empty(8), began.wait(), time.sleep(0.2), torch.empty(8)
+        def load(_):
+            loader = threading.Thread(target=dlopen, args=(b"./slow.so", 2))
+            loader.start(), began.set(), loader.join()
+        (thread := threading.Thread(target=allocate)).start()
+        time.sleep(0.2)
+        with memgauge.Session("memgauge-out"):
+            (weight := torch.ones(1, requires_grad=True)).register_hook(load)
+            weight.sum().backward()
+        thread.join()
+    """).python(timeout=90)

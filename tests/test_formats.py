@@ -26,7 +26,7 @@ def gpus(path):
 
 
 def perfetto_tracks(path):
-    """The events of each (process, track), once it is checked that slices nest and no field is unknown."""
+    """The events of each (process, track). It checks that slices nest and all fields are known."""
     trace, tracks = Trace.FromString(data := path.read_bytes()), {}
     trace.DiscardUnknownFields()
     assert trace.ByteSize() == len(data)
@@ -111,13 +111,15 @@ def test_duckdb_gets_the_reports_figures_and_runs_the_manuals_query(runs, tmp_pa
         (tmp_path / "runs" / name).mkdir(parents=True)
         export(runs / name, tmp_path / "runs" / name / "mem.parquet", "parquet")
         columns = "rank, count(*), max(requested_bytes), max(reserved_bytes)"
-        query = f"select {columns} from 'runs/{name}/mem.parquet' where device = 'cuda:0' group by all order by all"
+        rows = f"from 'runs/{name}/mem.parquet' where device = 'cuda:0'"
+        query = f"select {columns} {rows} group by all order by all"
         keys = ["rank", "events", "peak_requested_bytes", "peak_reserved_bytes"]
         assert duckdb.sql(query).fetchall() == [
             tuple(it[key] for key in keys) for it in gpus(runs / name)
         ]
 
-    steps = "from 'runs/ranks/mem.steps.parquet' where name = 'peak_requested' and year(end_time) > 2020"
+    steps = "from 'runs/ranks/mem.steps.parquet' where name = 'peak_requested'"
+    steps += " and year(end_time) > 2020"
     assert duckdb.sql(f"select rank, step {steps} order by value desc limit 1").fetchall() == [
         (42, 5)
     ]

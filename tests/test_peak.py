@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import cli
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from training import pytorchs_history, run_out
 
 ROWS, WIDTH = 4096, 256
@@ -124,3 +125,14 @@ def test_ddps_buckets_are_communication_and_batches_are_data(tmp_path):
         own_sums(model, optimizer, "cpu")[0], abs=999
     )
     assert groups(tmp_path, "phase", "cpu")[0]["data"] == ROWS * WIDTH * 4
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_what_a_checkpoint_recomputes_is_activations(device, tmp_path, reentrant):
+    model, optimizer = build(device)
+    with memgauge.Session(tmp_path):
+        for _ in range(3):
+            inputs = torch.ones(ROWS, WIDTH, device=device, requires_grad=True)
+            checkpoint(model, inputs, use_reentrant=reentrant).sum().backward()
+            optimizer.step()
+    assert groups(tmp_path, "kind", device)[0]["activations"] >= 2 * ROWS * 4 * WIDTH * 4

@@ -92,9 +92,7 @@ def test_no_file_that_a_trace_names_is_read(tmp_path):
 
 def test_the_browser_gets_the_token_through_a_private_file(tmp_path):
     opener = tmp_path / "xdg-open"
-    opener.write_text(
-        f'#!/bin/sh\necho "$1" > {tmp_path}/asked.part; /bin/mv {tmp_path}/asked.part {tmp_path}/asked\n'
-    )
+    opener.write_text(f'#!/bin/sh\ncd {tmp_path}; echo "$1" > part; /bin/mv part asked\n')
     opener.chmod(0o755)
     env = {"PATH": str(tmp_path), "DISPLAY": ":9", "TMPDIR": str(tmp_path)}
     with serving(save(tmp_path / "a", training()), options=["--port=0"], env=env) as server:

@@ -90,7 +90,8 @@ def test_a_spike_of_one_event_shows_and_can_be_clicked_from_afar(runs, page):
             const canvas = document.getElementById("timeline");
             const { data, width } = canvas.getContext("2d").getImageData(0, 0, canvas.width, 300);
             const isColoured = (at) => data[at + 3] > 200 && data[at] - data[at + 2] > 60;
-            for (let at = 4 * width * 20; at < data.length; at += 4) if (isColoured(at)) return at / 4 / width;
+            for (let at = 4 * width * 20; at < data.length; at += 4)
+                if (isColoured(at)) return at / 4 / width;
         }""")
         assert tallest < 60
         page.mouse.click(x + 1, y)

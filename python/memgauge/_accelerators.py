@@ -77,7 +77,11 @@ class Accelerator:
 
     def allowed_fraction(self, index: int) -> float:
         ask = getattr(self.module, "get_per_process_memory_fraction", None)
-        return float(ask(index)) if ask and self.has_history else 1.0
+        if not (ask and self.has_history):
+            return 1.0
+        # Some releases leave the device that was asked about as the current one.
+        with self.module.device(index):
+            return float(ask(index))
 
     def pinned_bytes(self) -> int | None:
         statistics: Any = getattr(self.module, "host_memory_stats_as_nested_dict", dict)()
@@ -104,7 +108,7 @@ class Accelerator:
     @property
     def has_history(self) -> bool:
         caching = self.kind != "cuda" or self.module.get_allocator_backend() == "native"
-        return caching and hasattr(self.module.memory, "_record_memory_history")
+        return caching and hasattr(getattr(self.module, "memory", None), "_record_memory_history")
 
     def history_is_on(self) -> bool | None:
         """None where the backend cannot tell."""
@@ -113,7 +117,7 @@ class Accelerator:
 
     def restart_history(self, cpp_stacks: bool, max_entries: int) -> None:
         record = self.module.memory._record_memory_history
-        # An NPU has no such argument, and neither has torch 2.4.
+        # An NPU has no such argument, and neither has torch before 2.8.
         takes_clear = "clear_history" in inspect.signature(record).parameters
         if not takes_clear:
             self.stop_history()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import types
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -75,7 +76,7 @@ def storages(tensor: torch.Tensor) -> list[tuple[str, int, int, int]]:
     """The device's type and index, the address and the size of each. Call it with plain tensors."""
     # A wrapper, like a DTensor, has none of its own.
     if hasattr(type(tensor), "__tensor_flatten__"):
-        inner = (it for it in vars(tensor).values() if isinstance(it, torch.Tensor))
+        inner = (it for it in _attributes(tensor) if isinstance(it, torch.Tensor))
         return [storage for each in inner for storage in storages(each)]
     try:
         storage = torch.Tensor.untyped_storage(tensor)
@@ -83,6 +84,15 @@ def storages(tensor: torch.Tensor) -> list[tuple[str, int, int, int]]:
         return [(device.type, device.index or 0, storage.data_ptr(), storage.nbytes())]
     except RuntimeError:
         return []
+
+
+def _attributes(owner: object) -> Iterator[object]:
+    """Those in its dict and in its slots. None of its own code runs."""
+    yield from vars(owner).values()
+    for member in (it for base in type(owner).__mro__ for it in vars(base).values()):
+        if isinstance(member, types.MemberDescriptorType):
+            with contextlib.suppress(AttributeError):
+                yield member.__get__(owner)
 
 
 def group_rank() -> tuple[int, int] | None:

@@ -41,6 +41,7 @@ def configure(setting):
 
 def run(work, path, setting=""):
     gc.collect()
+    gc.freeze()
     torch._C._cuda_clearCublasWorkspaces()
     # A failure can leave an empty reservation, which goes only once it has been used.
     configure("expandable_segments:True")

@@ -12,6 +12,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut script = Script::new(&trace, history.device, &history.stretches[0], false);
     let rules = script
         .calibrate(&Settings::default(), (Limits::default(), None), Order::Creation, false)
+        .ok_or("it cannot be replayed")?
         .rules;
     for text in ["", "expandable_segments:True", "max_split_size_mb:128"] {
         let settings = Settings::parse(text)?;

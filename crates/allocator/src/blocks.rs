@@ -64,6 +64,8 @@ pub struct Blocks {
     pub pools: Vec<Pool>,
     /// In the default pool's large blocks, by which free ones age.
     pub lookups: u64,
+    /// The most that one pool has listed.
+    pub longest: usize,
 }
 
 impl std::ops::Index<BlockId> for Blocks {
@@ -119,6 +121,7 @@ impl Blocks {
             State::Unmapped => pool.unmapped.push(id),
             State::Used => {}
         }
+        self.longest = self.longest.max(pool.free.len() + pool.unmapped.len());
     }
 
     /// Takes a block out of its list. It then counts as used.

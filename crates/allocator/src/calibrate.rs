@@ -43,14 +43,14 @@ impl Fidelity {
 
 impl Script {
     /// Finds the rules that fit, and the limits: the `likely` ones, or the `possible`. `first` is
-    /// the order to prefer where both do.
+    /// the order to prefer where both do. `None` if over 20,000 blocks are free or waiting at once.
     pub fn calibrate(
         &mut self,
         settings: &Settings,
         (likely, possible): (Limits, Option<Limits>),
         first: Order,
         is_ascend: bool,
-    ) -> Fidelity {
+    ) -> Option<Fidelity> {
         let usual = Rules { order: first, padding: 0, aligns: false, descends: self.descends() };
         let other = if first == Order::Creation { Order::Address } else { Order::Creation };
         let [usual, other] = match is_ascend {
@@ -62,22 +62,27 @@ impl Script {
             }),
             false => [usual, Rules { order: other, ..usual }],
         };
-        let mut best = self.follow(settings, usual, likely);
+        let mut best = self.follow(settings, usual, likely)?;
         let others = possible.into_iter().flat_map(|it| [(usual, it), (other, it)]);
         for (rules, limits) in [(other, likely)].into_iter().chain(others) {
             if !best.0.is_exact() || best.0.strains > 0 {
-                let next = self.follow(settings, rules, limits);
+                let next = self.follow(settings, rules, limits)?;
                 best = std::cmp::max_by_key(next, best, |it| {
                     (it.0.same_placements + it.0.same_calls, Reverse(it.0.strains))
                 });
             }
         }
         (self.ops, self.doubts) = (best.1, Vec::new());
-        best.0
+        Some(best.0)
     }
 
     /// Gives the ops too, with every doubt settled.
-    fn follow(&self, settings: &Settings, rules: Rules, limits: Limits) -> (Fidelity, Vec<Op>) {
+    fn follow(
+        &self,
+        settings: &Settings,
+        rules: Rules,
+        limits: Limits,
+    ) -> Option<(Fidelity, Vec<Op>)> {
         let requests = self.addresses.len() as u64;
         let mut fidelity = Fidelity {
             rules,
@@ -89,13 +94,12 @@ impl Script {
             strains: 0,
         };
         let mut ops = self.ops.clone();
-        let Some(mut player) = Player::new(self, settings, rules, limits, true) else {
-            return (fidelity, ops);
-        };
+        let mut player = Player::new(self, settings, rules, limits, true)?;
         player.allocator.log = Some(Vec::new());
         let (mut doubts, mut work) = (self.doubts.iter().peekable(), 0);
         let (mut request, mut calls, mut oom) = (0, &self.calls[..], false);
         for place in 0..ops.len() {
+            (!player.is_tangled()).then_some(())?;
             let recorded = &calls[..calls.iter().take_while(|it| it.0 == request).count()];
             let taken = recorded
                 .iter()
@@ -127,7 +131,7 @@ impl Script {
             oom |= address.is_none() && self.ends_the_job(ops[place], request);
             (request, calls) = (request + 1, &calls[recorded.len()..]);
         }
-        (Fidelity { outcome: player.outcome(oom), ..fidelity }, ops)
+        Some((Fidelity { outcome: player.outcome(oom), ..fidelity }, ops))
     }
 
     #[inline]

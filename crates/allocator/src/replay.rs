@@ -5,6 +5,8 @@ use crate::model::Allocator;
 use crate::script::Op;
 use crate::{Limits, Rules, Script, Settings};
 
+const MAX_LIST: usize = 20_000;
+
 /// How a replay went.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Outcome {
@@ -48,7 +50,7 @@ impl Player {
         ids.reserve(script.addresses.len());
         let mut player = Self { allocator, ids, waiting: Vec::new(), finished: Vec::new() };
         let pending = (0..).zip(&script.inherited).filter(|it| it.1.is_pending);
-        pending.for_each(|it| _ = player.play(Op::Wait(it.0)));
+        pending.take(MAX_LIST + 1).for_each(|it| _ = player.play(Op::Wait(it.0)));
         Some(player)
     }
 
@@ -105,6 +107,12 @@ impl Player {
             NONE => {}
             id => self.allocator.free(id),
         }
+    }
+
+    /// Whether its lists are so long that each operation would be slow. Real ones have hundreds.
+    pub fn is_tangled(&self) -> bool {
+        self.waiting.len().max(self.allocator.blocks.longest).max(self.allocator.lanes.len())
+            > MAX_LIST
     }
 
     pub fn outcome(&self, oom: bool) -> Outcome {

@@ -85,8 +85,13 @@ fn read(frames: &[FrameView<'_>]) -> Meaning {
         in_a_module && matches!(frame.name, "__init__" | "_apply" | "load_state_dict")
             || matches!(
                 frame.name,
-                "__deepcopy__" | "from_pretrained" | "_init_sharded_param" | "init_flat_param"
+                "__deepcopy__"
+                    | "from_pretrained"
+                    | "_init_sharded_param"
+                    | "_init_flat_param_and_metadata"
             )
+            || torch == "distributed/fsdp/fully_sharded_data_parallel.py"
+                && frame.name == "__init__"
     });
     let communicates = python.first().is_some_and(|(_, torch)| {
         let computes = ["tensor", "_tensor", "optim", "algorithms/_checkpoint", "checkpoint"];
@@ -98,9 +103,16 @@ fn read(frames: &[FrameView<'_>]) -> Meaning {
     let mut methods =
         python.iter().filter(|it| it.0.name == method && (builds || method == "forward"));
     let module = methods.clone().find(|it| it.1.is_empty()).or(methods.next());
+    // The reentrant kind of checkpoint calls the function from a `backward` of its own.
+    let is_reentered = python.windows(2).any(|it| {
+        it[1].1 == "utils/checkpoint.py"
+            && it[1].0.name == "backward"
+            && !it[0].1.starts_with("autograd/")
+    });
     Meaning {
         phase: if is_backward { Phase::Backward } else { innermost.unwrap_or(Phase::Other) },
-        recomputes: is_backward && python.iter().any(|it| it.0.name == "recompute_fn"),
+        recomputes: is_backward
+            && (python.iter().any(|it| it.0.name == "recompute_fn") || is_reentered),
         communicates: communicates && !builds,
         builds,
         makes_state: python.iter().any(|it| it.0.name == "_init_group"),

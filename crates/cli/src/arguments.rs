@@ -100,6 +100,11 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Print a script that completes this command's arguments in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Args)]
@@ -164,6 +169,12 @@ fn positive<T: std::str::FromStr>(text: &str) -> Result<T, &'static str> {
 fn grouping() -> impl TypedValueParser<Value = Grouping> {
     PossibleValuesParser::new(Grouping::ALL.map(|it| it.0))
         .try_map(|name| Grouping::named(&name).ok_or("unknown"))
+}
+
+pub fn completions(shell: clap_complete::Shell) -> String {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "memgauge", &mut script);
+    String::from_utf8_lossy(&script).into_owned()
 }
 
 pub fn parse(mut arguments: Vec<OsString>) -> Result<Command, clap::Error> {

@@ -69,6 +69,7 @@ fn dispatch(command: Command, python: Option<Python>) -> Result<u8> {
         Command::Check(options) => check::run(options),
         Command::Tune(options) => tune::run(options),
         Command::View(options) => view::run(options),
+        Command::Completions { shell } => print(&arguments::completions(shell)).map(|()| 0),
         Command::Export(options) => export::run(options),
         Command::Doctor { format } => {
             let checkup = doctor::examine(Python::or_find(python));

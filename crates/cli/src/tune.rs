@@ -47,7 +47,7 @@ pub fn tune(run: &Run, tries: &[String], capacity: Option<u64>) -> Result<Tune> 
         capacity,
     ) {
         Ok(tune) => Ok(Tune { rank: file.rank, unreadable: run.unreadable.clone(), ..tune }),
-        Err(error @ (TuneError::Cpu | TuneError::NoHistory)) => {
+        Err(error @ (TuneError::Cpu | TuneError::NoHistory | TuneError::Tangled)) => {
             Err(anyhow!("{}: {error}", file.path))
         }
         Err(error) => Err(error.into()),

@@ -30,6 +30,11 @@ pub enum Problem {
     /// It is compressed more times over than any real file.
     #[error("it is compressed several times over; unpack it first")]
     Nested,
+    /// It is compressed far better than any real file.
+    #[error(
+        "it unpacks to over 256 MiB and 5,000 times its size; if it is genuine, unpack it first"
+    )]
+    Bomb,
 }
 
 fn describe(error: &std::io::Error) -> String {

@@ -1,5 +1,6 @@
 //! Opens one file, whatever its compression and format.
 
+use std::cell::Cell;
 use std::fs::{File, TryLockError};
 use std::io::{self, Cursor, Read};
 use std::path::Path;
@@ -10,18 +11,25 @@ use crate::Problem;
 
 const MAX_LAYERS: usize = 4;
 
+/// What any file may unpack to, and what each of its bytes may. JSON comes to some hundreds.
+const UNPACKED: (u64, u64) = (256 << 20, 5000);
+
 type Input<'a> = Box<dyn Read + 'a>;
 
 pub fn trace(path: &Path, progress: &(dyn Fn(u64) + Sync)) -> Result<Trace, Problem> {
     let file = File::open(path)?;
     // A recorder holds the lock for as long as it lives. Ours goes when the file is closed.
     let writer_alive = matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
-    let (start, input) = decompressed(Box::new(Counted { file, progress }))?;
-    if capture::has_magic(&start) {
-        Ok(capture::read(input, writer_alive)?)
-    } else {
-        Ok(memgauge_snapshot::read(input)?)
-    }
+    let stored = &Cell::new(0);
+    let (start, input) = decompressed(Box::new(Counted { file, progress, stored }))?;
+    let mut input = Bounded { input, stored, unpacked: 0 };
+    let trace = match capture::has_magic(&start) {
+        true => capture::read(&mut input, writer_alive).map_err(Problem::from),
+        false => {
+            memgauge_snapshot::read_stored(&mut input, &|| stored.get()).map_err(Problem::from)
+        }
+    };
+    if input.is_over() { Err(Problem::Bomb) } else { trace }
 }
 
 /// The first bytes of a file's content, and a reader of all of it.
@@ -49,12 +57,34 @@ fn decompressed(mut input: Input<'_>) -> Result<(Vec<u8>, Input<'_>), Problem> {
 struct Counted<'a> {
     file: File,
     progress: &'a (dyn Fn(u64) + Sync),
+    stored: &'a Cell<u64>,
 }
 
 impl Read for Counted<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         let count = self.file.read(out)?;
         (self.progress)(count as u64);
+        self.stored.set(self.stored.get() + count as u64);
         Ok(count)
+    }
+}
+
+struct Bounded<'a> {
+    input: Input<'a>,
+    stored: &'a Cell<u64>,
+    unpacked: u64,
+}
+
+impl Bounded<'_> {
+    fn is_over(&self) -> bool {
+        self.unpacked.saturating_sub(UNPACKED.0) / UNPACKED.1 > self.stored.get()
+    }
+}
+
+impl Read for Bounded<'_> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let count = self.input.read(out)?;
+        self.unpacked += count as u64;
+        if self.is_over() { Err(io::ErrorKind::InvalidData.into()) } else { Ok(count) }
     }
 }

@@ -17,7 +17,18 @@ const POLL: Duration = Duration::from_millis(100);
 /// Writes what a recording into memory has kept. The file appears whole or not at all.
 pub fn save_history(history: RecordingId, path: &Path) -> io::Result<()> {
     let history = recorder::history(history).ok_or_else(not_recording)?;
+    check_room(history.raw_len() / 2)?;
     save(&history.into_trace(), path)
+}
+
+/// A failed allocation would end the job, as under `ulimit -v`, so the most that so many events could
+/// take is asked for first.
+fn check_room(events: u64) -> io::Result<()> {
+    let bytes = usize::try_from(events.saturating_mul(120)).unwrap_or(usize::MAX).max(64 << 20);
+    let mut probe = Vec::<u8>::new();
+    probe.try_reserve_exact(bytes).map_err(|_| io::ErrorKind::OutOfMemory)?;
+    std::hint::black_box(probe);
+    Ok(())
 }
 
 fn not_recording() -> io::Error {
@@ -107,9 +118,12 @@ impl Shared {
         let Some(Target { rank, capture, history }) = *lock(&self.target) else { return Ok(None) };
         let stem = format!("rank{rank}-step{}-{why}", recorder::steps(capture));
         let trace = match history.and_then(recorder::history) {
-            Some(history) => history.into_trace(),
+            Some(history) => check_room(history.raw_len() / 2).map(|()| history.into_trace())?,
             None => {
                 let file = File::open(recorder::path(capture).ok_or_else(not_recording)?)?;
+                let events: u64 =
+                    recorder::standings(capture).iter().map(|it| it.totals.events).sum();
+                check_room(events.min(file.metadata()?.len().saturating_mul(5)))?;
                 capture::read(BufReader::new(file), true).map_err(io::Error::other)?
             }
         };

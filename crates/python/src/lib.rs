@@ -38,7 +38,7 @@ mod _native {
     #[pymodule_export]
     use super::collections::GcListener;
     #[pymodule_export]
-    use super::command::{claim_launch, main};
+    use super::command::{Launch, claim_launch, main};
     #[pymodule_export]
     use super::inspect::inspect;
     #[pymodule_export]

@@ -1,13 +1,15 @@
 //! Keeps a forked child out of its parent's captures.
 
 use std::cell::Cell;
+use std::mem::ManuallyDrop;
 use std::sync::{MutexGuard, Once};
 
 use crate::hub::{self, Hub};
 
 thread_local! {
-    /// The hub's lock, held across the fork so that the child gets the hub in one piece.
-    static HELD: Cell<Option<MutexGuard<'static, Hub>>> = const { Cell::new(None) };
+    /// The hub's lock, held across the fork so that the child gets the hub in one piece. With a
+    /// destructor, its first use would wait for the loader's lock.
+    static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, Hub>>>> = const { Cell::new(None) };
 }
 
 /// Installs the handlers, once.
@@ -20,16 +22,16 @@ pub fn watch() {
 }
 
 extern "C" fn before() {
-    _ = HELD.try_with(|held| held.set(Some(hub::lock())));
+    HELD.set(Some(ManuallyDrop::new(hub::lock())));
 }
 
 extern "C" fn in_parent() {
-    _ = HELD.try_with(Cell::take);
+    drop(HELD.take().map(ManuallyDrop::into_inner));
 }
 
 extern "C" fn in_child() {
     hub::stop_listening();
-    if let Ok(Some(mut hub)) = HELD.try_with(Cell::take) {
+    if let Some(mut hub) = HELD.take().map(ManuallyDrop::into_inner) {
         hub.abandon();
     }
 }

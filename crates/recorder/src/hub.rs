@@ -82,6 +82,10 @@ pub fn while_listening<T>(work: impl FnOnce(&mut Hub) -> T) -> Option<T> {
         return None;
     }
     let mut hub = lock();
+    // The interpreter may have ended while this thread waited.
+    if !LISTENING.load(Relaxed) {
+        return None;
+    }
     let result = catch_unwind(AssertUnwindSafe(|| work(&mut hub))).ok();
     if result.is_none() {
         hub.give_up("recording stopped because of a fault in memgauge; the job goes on");

@@ -24,6 +24,8 @@ type Handler = unsafe extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
 struct Slot {
     caught: AtomicU32,
+    /// Whether the chained handler is running. It may have been set over ours, and call us in turn.
+    is_chaining: AtomicBool,
     /// The handler that was there before us, or 0, and whether it is a [`Handler`].
     chained: (AtomicUsize, AtomicBool),
     /// How many traps are set, and what to put back after the last.
@@ -33,6 +35,7 @@ struct Slot {
 static SLOTS: [Slot; 65] = [const {
     Slot {
         caught: AtomicU32::new(0),
+        is_chaining: AtomicBool::new(false),
         chained: (AtomicUsize::new(0), AtomicBool::new(false)),
         traps: Mutex::new((0, None)),
     }
@@ -41,6 +44,9 @@ static SLOTS: [Slot; 65] = [const {
 unsafe extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     let Some(slot) = SLOTS.get(signal as usize) else { return };
     slot.caught.fetch_add(1, SeqCst);
+    if slot.is_chaining.swap(true, SeqCst) {
+        return;
+    }
     // SAFETY: the call that the kernel would have made, by the flags that came with the handler.
     unsafe {
         match (slot.chained.0.load(SeqCst), slot.chained.1.load(SeqCst)) {
@@ -49,6 +55,7 @@ unsafe extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, context: 
             (it, false) => std::mem::transmute::<usize, extern "C" fn(c_int)>(it)(signal),
         }
     }
+    slot.is_chaining.store(false, SeqCst);
 }
 
 /// Sets a signal's action, if one is given, and gives what it was.

@@ -20,13 +20,14 @@ pub fn warn_once(message: &str) {
 }
 
 /// One write, so that the lines of different ranks do not mix. It takes no lock and does not wait
-/// long for a full pipe, as the caller may be holding up every thread that allocates.
+/// long for a full pipe, as the caller may be holding up every thread that allocates. A pipe with no
+/// reader is left alone, as SIGPIPE may end the job.
 #[cfg(unix)]
 fn print(line: &[u8]) {
     let mut wanted = libc::pollfd { fd: libc::STDERR_FILENO, events: libc::POLLOUT, revents: 0 };
     // SAFETY: both calls get pointers to live memory of the length given.
     unsafe {
-        if libc::poll(&mut wanted, 1, 200) != 0 {
+        if libc::poll(&mut wanted, 1, 200) > 0 && wanted.revents == libc::POLLOUT {
             libc::write(wanted.fd, line.as_ptr().cast(), line.len());
         }
     }

@@ -26,6 +26,9 @@ pub fn trace(heap: Heap, root: Value) -> Result<Trace, Error> {
     let kind = reader.device_kind(root, &dumps);
     let simulated = reader.heap.as_int(reader.heap.get(root, Key::Simulated)) == Some(1);
     let step_ends = reader.step_ends(root);
+    if step_ends.len().saturating_mul(dumps.len()) > 1 << 24 {
+        return Err(Error::Limit("more than 16 million steps, counted for each device"));
+    }
     let devices: Vec<_> = dumps
         .into_iter()
         .map(|(index, dump)| DeviceTrace {

@@ -1,5 +1,6 @@
 //! A snapshot as JSON, streamed into the same heap as a pickle.
 
+use std::cell::Cell;
 use std::fmt;
 use std::io::{BufReader, Read};
 
@@ -7,23 +8,51 @@ use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visit
 use serde_json::error::Category;
 
 use crate::Error;
-use crate::heap::Heap;
+use crate::heap::{Heap, MAX_STRING_LEN};
 use crate::value::Value;
 
 /// Lists go to the heap in batches, as in a pickle, so that a trace is never held whole.
 const BATCH: usize = 1000;
 
 /// Reads one JSON value. `serde_json` bounds the nesting, and with it our recursion.
-pub fn read(input: &mut dyn Read, heap: &mut Heap) -> Result<Value, Error> {
-    let mut builder = Builder { heap, pending: Vec::new(), depth: 0, refusal: None };
-    let mut json = serde_json::Deserializer::from_reader(BufReader::with_capacity(1 << 16, input));
+pub fn read(
+    input: &mut dyn Read,
+    heap: &mut Heap,
+    stored: &dyn Fn() -> u64,
+) -> Result<Value, Error> {
+    let since = &Cell::new(0);
+    let mut builder = Builder { heap, pending: Vec::new(), depth: 0, refusal: None, stored, since };
+    let mut json = serde_json::Deserializer::from_reader(BufReader::with_capacity(
+        1 << 16,
+        Watched { input, since },
+    ));
     let root = builder.deserialize(&mut json).and_then(|root| json.end().map(|()| root));
     root.map_err(|error| match (builder.refusal, error.classify()) {
         (Some(refusal), _) => refusal,
+        _ if since.get() > MAX_STRING_LEN => Error::Limit("a string or a gap longer than 64 MiB"),
         (_, Category::Eof) => Error::CutOff,
         (_, Category::Io) => std::io::Error::from(error).into(),
         _ => Error::Json(error.to_string()),
     })
+}
+
+/// Stops a string that has no end, which `serde_json` would gather whole.
+struct Watched<'a> {
+    input: &'a mut dyn Read,
+    /// The bytes since the last value began.
+    since: &'a Cell<usize>,
+}
+
+impl Read for Watched<'_> {
+    fn read(&mut self, out: &mut [u8]) -> std::io::Result<usize> {
+        let count = self.input.read(out)?;
+        self.since.set(self.since.get() + count);
+        if self.since.get() > MAX_STRING_LEN {
+            Err(std::io::ErrorKind::InvalidData.into())
+        } else {
+            Ok(count)
+        }
+    }
 }
 
 struct Builder<'a> {
@@ -33,6 +62,8 @@ struct Builder<'a> {
     depth: usize,
     /// The real reason behind an error that had to pass through serde.
     refusal: Option<Error>,
+    stored: &'a dyn Fn() -> u64,
+    since: &'a Cell<usize>,
 }
 
 impl Builder<'_> {
@@ -52,6 +83,12 @@ impl<'de> DeserializeSeed<'de> for &mut Builder<'_> {
     type Value = Value;
 
     fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<Value, D::Error> {
+        // Once for each buffer of input.
+        if self.since.take() > 0 {
+            self.heap
+                .check_room((self.stored)(), size_of_val(&self.pending[..]))
+                .map_err(|limit| self.refuse(limit))?;
+        }
         json.deserialize_any(self)
     }
 }
@@ -96,7 +133,6 @@ impl<'de> Visitor<'de> for &mut Builder<'_> {
             self.pending.push(item);
             if self.pending.len() - start == BATCH {
                 list = self.flush(list, start);
-                self.heap.check_room().map_err(|limit| self.refuse(limit))?;
             }
         }
         self.depth -= 1;
@@ -121,7 +157,6 @@ impl<'de> Visitor<'de> for &mut Builder<'_> {
         self.depth -= 1;
         let dict = self.heap.set_items(Value::EMPTY_DICT, &self.pending[start..]);
         self.pending.truncate(start);
-        self.heap.check_room().map_err(|limit| self.refuse(limit))?;
         Ok(dict.unwrap_or(Value::IGNORED))
     }
 }

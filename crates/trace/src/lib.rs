@@ -14,7 +14,9 @@ mod trace;
 pub use device::{Device, DeviceKind};
 pub use events::{Action, Event, Events, Lane, LaneId, Lanes};
 pub use metadata::{Metadata, Rank};
-pub use stacks::{Frame, FrameId, FrameKind, FrameView, StackId, Stacks, StringId};
+pub use stacks::{
+    Frame, FrameId, FrameKind, FrameView, MAX_STACK_DEPTH, StackId, Stacks, StringId,
+};
 pub use state::{Block, Segment, Segments, State, Usage};
 pub use steps::{GcPause, Series, Steps, stat};
 pub use trace::{

@@ -1,5 +1,8 @@
 use crate::{Interner, coded_enum};
 
+/// Of a deeper stack, a reader keeps no more frames than this.
+pub const MAX_STACK_DEPTH: usize = 8192;
+
 /// A handle to a name in [`Stacks`]. The default is the empty string.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct StringId(pub(crate) u32);

@@ -33,7 +33,7 @@ _LOADERS = [
     (["torch.serialization:load", "torch"], 0, "f"),
     (["torch.jit._serialization:load", "torch.jit"], 0, "f"),
     (["torch.export:load"], 0, "f"),
-    (["safetensors.torch:load_file"], 0, "filename"),
+    (["safetensors:safe_open", "safetensors.torch", "safetensors.numpy"], 0, "filename"),
 ]
 
 
@@ -66,6 +66,8 @@ def protect(shadows: Shadows) -> None:
     def _save_later(*_: Any, **options: Any) -> concurrent.futures.Future[None]:
         done: concurrent.futures.Future[None] = concurrent.futures.Future()
         done.set_result(_save_shards(**options))
+        # Later releases may give an object with a future for each stage.
+        vars(done).update(staging_completion=done, upload_completion=done)
         return done
 
 

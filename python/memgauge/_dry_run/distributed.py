@@ -61,6 +61,10 @@ def stand_in() -> None:
                 torch.distributed.get_rank(given.get("group"))
             ]
 
+    @wrap(f"{_C10D}:recv_object_list", *_ALIASES)
+    def _receive(original: Wrapper, *args: Any, **kwargs: Any) -> int:
+        return int(by_name(original, args, kwargs).get("src") or 0)
+
     # These check that ranks agree, by values that come back as zeros here.
     @wrap(f"{_C10D}:broadcast_object_list", *_ALIASES)
     @wrap(f"{_C10D}:monitored_barrier", *_ALIASES)

@@ -39,6 +39,9 @@ pub enum TuneError {
         "it has no history to replay; record one with `memgauge run`, or with _record_memory_history()"
     )]
     NoHistory,
+    /// A replay would take too long.
+    #[error("over 20,000 of its blocks are free or waiting at once, which is too many to replay")]
+    Tangled,
     /// One of the user's settings.
     #[error("cannot try {0}: {1}")]
     Setting(String, Refusal),

@@ -105,7 +105,9 @@ impl Setup {
         } else {
             Order::Creation
         };
-        let fidelity = script.calibrate(&settings, guesses, order, device.kind == DeviceKind::Npu);
+        let fidelity = script
+            .calibrate(&settings, guesses, order, device.kind == DeviceKind::Npu)
+            .ok_or(TuneError::Tangled)?;
         let variable = match device.kind {
             DeviceKind::Npu => "PYTORCH_NPU_ALLOC_CONF",
             // Every release reads the older name, and a snapshot does not say which wrote it.

@@ -3,6 +3,7 @@
 //! On an accelerator the pass runs on a thread with no Python frames. So we stand between Python and
 //! `Engine::execute`, to note the stack of the thread that waits there.
 
+use std::cell::Cell;
 use std::ffi::CStr;
 use std::mem::MaybeUninit;
 use std::sync::OnceLock;
@@ -29,11 +30,29 @@ struct Returned([MaybeUninit<usize>; 3]);
 
 static ORIGINAL_EXECUTE: OnceLock<usize> = OnceLock::new();
 
+static TASK: OnceLock<extern "C" fn() -> i32> = OnceLock::new();
+
+/// To be called before the hub's lock is taken for a stack.
+///
+/// A thread's first look at its task registers a destructor, which takes the loader's lock. A library
+/// that is being loaded holds that, and may wait for ours.
+#[inline(always)]
+pub fn prepare_thread() {
+    thread_local!(static IS_PREPARED: Cell<bool> = const { Cell::new(false) });
+    if !IS_PREPARED.get()
+        && let Some(task) = TASK.get()
+    {
+        IS_PREPARED.set(true);
+        task();
+    }
+}
+
 /// Defines a hook with the given number of arguments, each of which fits a word and is passed on.
 macro_rules! execute_hook {
     ($name:ident($($argument:ident),*)) => {
         unsafe extern "C-unwind" fn $name($($argument: MaybeUninit<usize>),*) -> Returned {
             type Execute = unsafe extern "C-unwind" fn($($argument: MaybeUninit<usize>),*) -> Returned;
+            prepare_thread();
             let _pass = Pass(hub::while_listening(|hub| hub.backward_began()).flatten());
             let original = *ORIGINAL_EXECUTE.wait();
             // SAFETY: the call that our caller meant to make. The symbol's name gives the arguments.
@@ -87,6 +106,9 @@ impl Autograd {
             base if base.contains("enable_shared_from_this") => false,
             _ => return Err(doubt()),
         };
+        // SAFETY: it takes nothing, reads a thread-local pointer and returns an `int`.
+        let current_task =
+            unsafe { std::mem::transmute::<usize, extern "C" fn() -> i32>(resolve(CURRENT_TASK)?) };
         let hooks = [execute_7 as *const () as usize, execute_8 as *const () as usize];
         Ok(Self {
             // SAFETY: each hook calls the original and behaves as it does.
@@ -97,10 +119,7 @@ impl Autograd {
                     CURRENT_NODE,
                 )?)
             },
-            // SAFETY: it takes nothing, reads a thread-local pointer and returns an `int`.
-            current_task: unsafe {
-                std::mem::transmute::<usize, extern "C" fn() -> i32>(resolve(CURRENT_TASK)?)
-            },
+            current_task: *TASK.get_or_init(|| current_task),
             intrusive,
             proven: None,
         })

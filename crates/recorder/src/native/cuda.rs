@@ -86,6 +86,7 @@ fn tell(entry: &Entry, pool: [u64; 2]) {
     };
     let lane = Lane { stream: entry.stream, pool: pool.into() };
     let event = CudaEvent { index, action, address: entry.address, size: entry.size, lane };
+    super::autograd::prepare_thread();
     hub::while_listening(|hub| hub.cuda_event(event));
 }
 

@@ -48,6 +48,11 @@ impl Kept {
 }
 
 impl History {
+    /// The bytes of its records.
+    pub fn raw_len(&self) -> u64 {
+        self.stretches.iter().map(|it| it.len() as u64).sum()
+    }
+
     /// Each device's latest events, and the state that they start from.
     pub fn into_trace(self) -> Trace {
         let mut trace = capture::read_stretches(self.stretches.iter().map(|it| &it[..]));

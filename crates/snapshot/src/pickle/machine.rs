@@ -45,14 +45,15 @@ impl<'a> Machine<'a> {
         }
     }
 
-    pub fn check_room(&self) -> Result<(), Error> {
+    pub fn check_room(&mut self, stored: u64) -> Result<(), Error> {
         if self.stack.len().max(self.marks.len()) > MAX_STACK_LEN {
             return Err(Error::Limit("more than 33 million objects open at once"));
         }
         if self.memo.len() > MAX_MEMO_LEN {
             return Err(Error::Limit("more than 2 billion objects"));
         }
-        self.heap.check_room()
+        self.heap
+            .check_room(stored, 4 * self.memo.len() + 8 * (self.stack.len() + self.marks.len()))
     }
 
     pub fn result(&mut self) -> Option<Value> {

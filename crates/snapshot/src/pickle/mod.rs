@@ -33,7 +33,11 @@ impl From<Error> for Halt {
 }
 
 /// Reads one pickle, and gives its top-level object.
-pub fn read(input: &mut dyn Read, heap: &mut Heap) -> Result<Value, Error> {
+pub fn read(
+    input: &mut dyn Read,
+    heap: &mut Heap,
+    stored: &dyn Fn() -> u64,
+) -> Result<Value, Error> {
     let mut machine = Machine::new(heap);
     let mut buffer = vec![0; BUFFER_LEN];
     // `buffer[..len]` holds the file from `offset` on.
@@ -51,7 +55,7 @@ pub fn read(input: &mut dyn Read, heap: &mut Heap) -> Result<Value, Error> {
         }
         let (used, halt) = machine.run(&buffer[..len]);
         offset += used as u64;
-        machine.check_room()?;
+        machine.check_room(stored())?;
         match halt {
             Halt::NeedMore => {}
             Halt::Stop => return machine.result().ok_or(corrupt(offset, "it holds no object")),

@@ -2,7 +2,7 @@ use super::decode::Decoder;
 use super::{DeviceRecord, Record, StepRecord};
 use crate::{
     Block, Collected, Device, DeviceTrace, Event, Frame, FrameId, Interner, Label, Lane, LaneId,
-    Outcome, Segment, StackId, Start, State, Steps, Stretch, StringId, Trace,
+    MAX_STACK_DEPTH, Outcome, Segment, StackId, Start, State, Steps, Stretch, StringId, Trace,
 };
 
 /// Builds a trace from streams of records, given oldest first.
@@ -21,7 +21,8 @@ pub struct Assembler {
 struct Scope<'a> {
     strings: Vec<StringId>,
     frames: Vec<FrameId>,
-    stacks: Vec<StackId>,
+    /// Each with its depth.
+    stacks: Vec<(StackId, usize)>,
     /// Each device introduced, and whether its history simply carries on from the stretch before.
     introduced: Vec<(Device, bool)>,
     selected: Option<Selection>,
@@ -43,7 +44,7 @@ impl Scope<'_> {
         Self {
             strings: vec![StringId::default()],
             frames: Vec::new(),
-            stacks: vec![StackId::EMPTY],
+            stacks: vec![(StackId::EMPTY, 0)],
             introduced: Vec::new(),
             selected: None,
             routes: Interner::default(),
@@ -53,7 +54,7 @@ impl Scope<'_> {
 
     #[inline]
     fn stack(&self, local: StackId) -> Option<StackId> {
-        self.stacks.get(local.0 as usize).copied()
+        self.stacks.get(local.0 as usize).map(|it| it.0)
     }
 }
 
@@ -92,7 +93,12 @@ impl Assembler {
             }
             Record::Stack(caller, frame) => {
                 let frame = *scope.frames.get(frame.0 as usize)?;
-                scope.stacks.push(trace.stacks.push(scope.stack(caller)?, frame));
+                let (caller, depth) = *scope.stacks.get(caller.0 as usize)?;
+                let fits = depth < MAX_STACK_DEPTH;
+                scope.stacks.push((
+                    if fits { trace.stacks.push(caller, frame) } else { caller },
+                    depth + 1,
+                ));
             }
             Record::Device(record) => {
                 let carries_on = self.introduce(record)?;

@@ -10,6 +10,10 @@ use crate::{CaptureInfo, Ending, Metadata, Origin, Trace};
 /// Compressed streams in the order in which they were written, each by part.
 type Streams = BTreeMap<(u32, StreamKind), BTreeMap<u32, Vec<u8>>>;
 
+/// The records that any file may unpack to, and those for each of its bytes. The most regular of
+/// jobs come to 20.
+const UNPACKED: (u64, u64) = (16 << 20, 200);
+
 /// Reads only the header, or gives `None` if the file is cut within it.
 pub fn read_header(mut input: impl Read) -> Result<Option<Header>, Error> {
     Ok(Header::read(&mut input)?.map(|(header, _)| header))
@@ -41,8 +45,12 @@ pub fn read(mut input: impl Read, writer_alive: bool) -> Result<Trace, Error> {
     if latest.is_none() {
         add_latest(&mut assembler, Vec::new(), Position::default());
     }
+    let packed = streams.values().flat_map(|it| it.values()).map(|it| it.len() as u64).sum::<u64>();
+    let mut allowance = UNPACKED.0 + packed * UNPACKED.1;
     for (key, parts) in streams {
-        let bytes = decompress(&parts);
+        let bytes = decompress(&parts, allowance);
+        allowance -= bytes.len() as u64;
+        assembler.inconsistent |= allowance == 0;
         let begin = match Decoder::new(&bytes).next() {
             Some(Record::Begin { position, .. }) => Some(position),
             _ => (bytes.is_empty() && key.0 == 0).then(Position::default),
@@ -94,7 +102,7 @@ fn read_pages(input: &mut impl Read, page_len: u32) -> std::io::Result<(Streams,
 }
 
 /// As much of a stream as its unbroken first parts give.
-fn decompress(parts: &BTreeMap<u32, Vec<u8>>) -> Vec<u8> {
+fn decompress(parts: &BTreeMap<u32, Vec<u8>>, allowance: u64) -> Vec<u8> {
     let mut compressed = Vec::new();
     for (_, (_, payload)) in (0..).zip(parts).take_while(|(wanted, (part, _))| wanted == *part) {
         compressed.extend(payload);
@@ -102,7 +110,7 @@ fn decompress(parts: &BTreeMap<u32, Vec<u8>>) -> Vec<u8> {
     let mut bytes = Vec::new();
     if let Ok(decoder) = zstd::Decoder::with_buffer(&compressed[..]) {
         // An open or cut stream ends in an error, after all of its whole blocks.
-        _ = decoder.take(MAX_STRETCH_LEN as u64).read_to_end(&mut bytes);
+        _ = decoder.take(allowance.min(MAX_STRETCH_LEN as u64)).read_to_end(&mut bytes);
     }
     bytes
 }

@@ -3,12 +3,14 @@
 //! A dict that looks like an event becomes a row of columns at once, and a list of frames becomes
 //! an interned stack. Everything else is rare enough to be kept as it is.
 
-use std::borrow::Cow;
+mod read;
+
 use std::ops::Range;
 
 use foldhash::HashMap;
 use memgauge_trace::{
-    Action, Event, Events, FrameId, FrameKind, FrameView, Interner, Lane, Lanes, StackId, Stacks,
+    Action, Event, Events, FrameId, FrameKind, FrameView, Interner, Lane, Lanes, MAX_STACK_DEPTH,
+    StackId, Stacks,
 };
 
 use crate::Error;
@@ -17,6 +19,13 @@ use crate::words::{ACTIONS, HOT_KEYS, Key};
 
 /// The longest string that is kept.
 pub const MAX_STRING_LEN: usize = 64 << 20;
+
+/// A frame keeps so many bytes of a name.
+const MAX_NAME_LEN: usize = 8192;
+
+/// The memory that any file may take, and that for each of its bytes on disk. Real ones take less
+/// than their size, or some 20 times that if they are compressed.
+const ALLOWANCE: (u64, u64) = (256 << 20, 100);
 
 /// The values of a dict under the keys of events and frames.
 pub type Fields = [Value; HOT_KEYS];
@@ -45,6 +54,9 @@ pub struct Heap {
     /// The stacks of lists too long to have arrived in one piece, by index and length.
     long_stacks: HashMap<(usize, usize), StackId>,
     scratch: Vec<u32>,
+    /// The bytes inside strings, lists and dicts, and how many they may come to.
+    contents: usize,
+    allowed: usize,
 }
 
 impl Default for Heap {
@@ -65,16 +77,18 @@ impl Default for Heap {
             stack_ids: Vec::new(),
             long_stacks: HashMap::default(),
             scratch: Vec::new(),
+            contents: 0,
+            allowed: ALLOWANCE.0 as usize,
         }
     }
 }
 
-/// Building.
 impl Heap {
-    /// Fails once a table is so long that its indices could soon be confused.
+    /// Fails once a table is so long that its indices could soon be confused, or once this and the
+    /// reader's `own` bytes are too many for a file of which `stored` have been read.
     ///
     /// Readers call this at least once for each mebibyte of input.
-    pub fn check_room(&self) -> Result<(), Error> {
+    pub fn check_room(&mut self, stored: u64, own: usize) -> Result<(), Error> {
         let lens = [
             self.events.len(),
             self.strings.len(),
@@ -87,6 +101,15 @@ impl Heap {
         ];
         if lens.into_iter().any(|len| len > MAX_INDEX - 2 * MAX_STRING_LEN) {
             return Err(Error::Limit("more than 134 million events, or other objects of one kind"));
+        }
+        let tables = 40 * (lens.iter().sum::<usize>() + self.stacks.node_count()) + own;
+        let allowance = stored.saturating_mul(ALLOWANCE.1).saturating_add(ALLOWANCE.0);
+        let was_full = self.contents > self.allowed;
+        self.allowed = usize::try_from(allowance).unwrap_or(usize::MAX).saturating_sub(tables);
+        if was_full || self.contents >= self.allowed {
+            return Err(Error::Limit(
+                "it would take over 256 MiB and 100 times its size in memory",
+            ));
         }
         Ok(())
     }
@@ -104,7 +127,11 @@ impl Heap {
     #[inline]
     pub fn string(&mut self, bytes: &[u8]) -> Value {
         let known = self.strings.get_index_of(bytes);
-        Value::new(Kind::Str, known.unwrap_or_else(|| self.strings.insert_full(bytes.into()).0))
+        let index = known.unwrap_or_else(|| {
+            self.contents += bytes.len();
+            self.strings.insert_full(bytes.into()).0
+        });
+        Value::new(Kind::Str, index)
     }
 
     /// `list` with `items` added, or `None` if it is no list.
@@ -135,6 +162,7 @@ impl Heap {
             }
             Kind::EmptyDict => Some(self.new_dict(entries)),
             Kind::Dict => {
+                self.contents += size_of_val(entries);
                 self.dicts[dict.index()].extend(entries);
                 Some(dict)
             }
@@ -144,6 +172,7 @@ impl Heap {
     }
 
     fn new_dict(&mut self, entries: &[Value]) -> Value {
+        self.contents += size_of_val(entries);
         self.dicts.push(entries.to_vec());
         Value::new(Kind::Dict, self.dicts.len() - 1)
     }
@@ -153,6 +182,8 @@ impl Heap {
             Kind::Ignored => return Some(list),
             _ if items.is_empty() => return Some(list),
             Kind::List => list.index(),
+            // A few bytes can have a long list copied, so this cannot wait for the next check.
+            _ if self.contents > self.allowed => return None,
             _ => {
                 let contents = match items.iter().find(|item| item.is(Kind::Event)) {
                     Some(first) if list.is(Kind::EmptyList) => {
@@ -160,6 +191,9 @@ impl Heap {
                     }
                     _ => List::Values(self.items(list)?.into_owned()),
                 };
+                if let List::Values(values) = &contents {
+                    self.contents += size_of_val(&values[..]);
+                }
                 self.lists.push(contents);
                 self.lists.len() - 1
             }
@@ -175,10 +209,12 @@ impl Heap {
                 items = rest;
             }
             if !items.is_empty() {
+                self.contents += rows.len() * size_of::<Value>();
                 self.lists[index] = List::Values(event_values(rows.clone()));
             }
         }
         if let List::Values(values) = &mut self.lists[index] {
+            self.contents += size_of_val(items);
             values.extend(items);
         }
         Some(Value::new(Kind::List, index))
@@ -189,11 +225,13 @@ impl Heap {
         if items.is_empty() || !items.iter().fold(true, |all, item| all & item.is(Kind::Frame)) {
             return None;
         }
+        let items = &items[..items.len().min(MAX_STACK_DEPTH)];
         self.scratch.clear();
         self.scratch.extend(items.iter().map(|frame| frame.index() as u32));
         let index = self.frame_lists.get_index_of(&self.scratch[..]).unwrap_or_else(|| {
             let frames = items.iter().map(|frame| self.frame_ids[frame.index()]);
             self.stack_ids.push(self.stacks.stack_of(frames));
+            self.contents += size_of_val(&self.scratch[..]);
             self.frame_lists.insert_full(self.scratch[..].into()).0
         });
         Some(Value::new(Kind::Stack, index))
@@ -248,116 +286,14 @@ impl Heap {
         let next = self.frame_ids.len();
         let index = *self.frame_indices.entry((file.index(), name.index(), line)).or_insert(next);
         if index == next {
-            let [file, name] =
-                [file, name].map(|it| String::from_utf8_lossy(&self.strings[it.index()]));
+            let [file, name] = [file, name]
+                .map(|it| &self.strings[it.index()])
+                .map(|it| String::from_utf8_lossy(&it[..it.len().min(MAX_NAME_LEN)]));
             let view =
                 FrameView { kind: frame_kind(&file), ..FrameView::python(&file, &name, line) };
             self.frame_ids.push(self.stacks.intern(view));
         }
         Some(Value::new(Kind::Frame, index))
-    }
-}
-
-/// Reading back.
-impl Heap {
-    /// How many events and dicts there are.
-    pub fn object_count(&self) -> usize {
-        self.events.len() + self.dicts.len()
-    }
-
-    #[inline]
-    pub fn as_int(&self, value: Value) -> Option<u64> {
-        value.as_inline().or_else(|| value.is(Kind::WideInt).then(|| self.wide_ints[value.index()]))
-    }
-
-    /// An integer that was not negative.
-    #[inline]
-    pub fn as_size(&self, value: Value) -> Option<u64> {
-        self.as_int(value).filter(|&size| size as i64 >= 0)
-    }
-
-    pub fn as_bytes(&self, value: Value) -> Option<&[u8]> {
-        value.is(Kind::Str).then(|| &*self.strings[value.index()])
-    }
-
-    #[inline]
-    pub fn as_pool(&self, value: Value) -> (u64, u64) {
-        if value.is(Kind::Pair) { self.pairs[value.index()] } else { (0, 0) }
-    }
-
-    /// The stack of a list of frames, which may be absent.
-    #[inline]
-    pub fn as_stack(&mut self, value: Value) -> Option<StackId> {
-        match value.kind() {
-            Kind::Stack => Some(self.stack_ids[value.index()]),
-            Kind::EmptyList | Kind::None => Some(StackId::EMPTY),
-            _ => self.unfolded_stack(value),
-        }
-    }
-
-    #[cold]
-    fn unfolded_stack(&mut self, value: Value) -> Option<StackId> {
-        let Some(List::Values(items)) = self.as_list(value) else { return None };
-        let key = (value.index(), items.len());
-        if let Some(&stack) = self.long_stacks.get(&key) {
-            return Some(stack);
-        }
-        let mut frames = items.clone();
-        for frame in frames.iter_mut().filter(|frame| !frame.is(Kind::Frame)) {
-            *frame = self.fold_frame(&fields(self.entries(*frame)?))?;
-        }
-        let stack = self.fold_stack(&frames).map(|it| self.stack_ids[it.index()])?;
-        self.long_stacks.insert(key, stack);
-        Some(stack)
-    }
-
-    /// Like [`Self::fold_event`], for an item of a trace.
-    pub fn as_event(&mut self, value: Value) -> Result<Option<Event>, Key> {
-        match value.kind() {
-            Kind::Event => Ok(Some(self.events.get(value.index()))),
-            Kind::UnknownEvent => Ok(None),
-            _ => self.fold_event(&fields(self.entries(value).ok_or(Key::Action)?)),
-        }
-    }
-
-    pub fn as_list(&self, value: Value) -> Option<&List> {
-        value.is(Kind::List).then(|| &self.lists[value.index()])
-    }
-
-    /// The items of any kind of list.
-    pub fn items(&self, value: Value) -> Option<Cow<'_, [Value]>> {
-        Some(match value.kind() {
-            Kind::EmptyList => Cow::Borrowed(&[]),
-            Kind::Pair => {
-                let (first, second) = self.pairs[value.index()];
-                vec![Value::inline(first)?, Value::inline(second)?].into()
-            }
-            Kind::Stack => {
-                let frames = self.frame_lists[value.index()].iter();
-                frames.map(|&frame| Value::new(Kind::Frame, frame as usize)).collect()
-            }
-            _ => match self.as_list(value)? {
-                List::Events(rows) => event_values(rows.clone()).into(),
-                List::Values(values) => values.into(),
-            },
-        })
-    }
-
-    /// The keys and values, in turn, of a dict that was not folded.
-    pub fn entries(&self, dict: Value) -> Option<&[Value]> {
-        match dict.kind() {
-            Kind::EmptyDict => Some(&[]),
-            Kind::Dict => Some(&self.dicts[dict.index()]),
-            _ => None,
-        }
-    }
-
-    /// The value under `key`, or `NONE`.
-    pub fn get(&self, dict: Value, key: Key) -> Value {
-        let mut entries = self.entries(dict).unwrap_or_default().chunks_exact(2);
-        let entry =
-            entries.rfind(|entry| entry[0].is(Kind::Str) && entry[0].index() == key as usize);
-        entry.map_or(Value::NONE, |entry| entry[1])
     }
 }
 

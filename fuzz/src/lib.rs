@@ -1,0 +1,122 @@
+//! What each fuzz target does with its bytes. None may panic, hang or fill the memory.
+
+use std::io::{Read, sink};
+
+use memgauge_analysis::explore::{Axis, Explorer, Filter, Stacking, Target};
+use memgauge_analysis::{Detail, Grouping, Limits, Metric, Run, Summary};
+use memgauge_export::{html, perfetto, speedscope};
+use memgauge_trace::{Trace, capture};
+
+/// What follows a pickle's first two bytes.
+pub fn pickle(data: &[u8]) {
+    snapshot(b"\x80\x04", data);
+}
+
+/// What follows the opening brace.
+pub fn json(data: &[u8]) {
+    snapshot(b"{", data);
+}
+
+/// What follows the first tag.
+pub fn html(data: &[u8]) {
+    snapshot(b"<html>", data);
+}
+
+fn snapshot(start: &[u8], rest: &[u8]) {
+    if let Ok(trace) = memgauge_snapshot::read_stored(start.chain(rest), &|| rest.len() as u64) {
+        examine(trace);
+    }
+}
+
+/// A whole file, whose header's checksums are mended first.
+pub fn capture(data: &[u8]) {
+    let mut file = data.to_vec();
+    if file.len() >= 64 {
+        let word = |at: usize| {
+            data[at..at + 4].iter().rfold(0, |word, &byte| word << 8 | usize::from(byte))
+        };
+        let start =
+            64 + if word(16) > 0 { capture::stage::ENTRIES * capture::stage::ENTRY_LEN } else { 0 };
+        let metadata = data.get(start..start + word(12)).unwrap_or_default();
+        file[24..28].copy_from_slice(&crc32fast::hash(metadata).to_le_bytes());
+        let checksum = crc32fast::hash(&file[..28]);
+        file[28..32].copy_from_slice(&checksum.to_le_bytes());
+    }
+    if let Ok(trace) = capture::read(&file[..], false) {
+        examine(trace);
+    }
+}
+
+/// The records of a capture, as they are once unpacked.
+pub fn records(data: &[u8]) {
+    let mut trace = capture::read_stretches([data]);
+    let ending = memgauge_trace::Ending::Abrupt;
+    let info = memgauge_trace::CaptureInfo {
+        metadata: Default::default(),
+        ending,
+        capped: false,
+        damaged: false,
+    };
+    trace.origin = memgauge_trace::Origin::Capture(info.into());
+    examine(trace);
+}
+
+/// What users type: sizes, allocator settings and intervals.
+pub fn text(data: &[u8]) {
+    let text = String::from_utf8_lossy(data);
+    if let Ok(bytes) = memgauge_policy::size::parse(&text) {
+        let again = memgauge_policy::size::parse(&memgauge_policy::size::format(bytes));
+        assert!(again.map_or(bytes > u64::MAX / 2, |it| it.abs_diff(bytes) <= bytes / 100));
+    }
+    if memgauge_allocator::Settings::parse(&text).is_ok() {
+        assert!(
+            memgauge_allocator::Settings::parse(&memgauge_allocator::Settings::vary(&text, ""))
+                .is_ok()
+        );
+    }
+    _ = text.parse::<memgauge_policy::gc::Every>();
+}
+
+/// Asks every question of a trace.
+fn examine(trace: Trace) {
+    let mut run = Run::default();
+    run.add("a".into(), 0, true, Summary::of(&trace, Detail { code: false, steps: true }));
+    let report = run.report();
+    _ = (run.peak(Grouping::File), run.leaks(), run.diff(&run), run.heat(Metric::Duration));
+    run.check(Limits {
+        max_peak: Some(1),
+        baseline: Some((&run, None)),
+        no_leaks: true,
+        ..Limits::default()
+    });
+    _ = memgauge_snapshot::write(&trace, sink());
+
+    let explorer = Explorer::new(trace);
+    for focus in run.focuses().take(2) {
+        let device = (focus.device.device_type, focus.device.device_index);
+        _ = memgauge_analysis::tune(
+            explorer.trace(),
+            device,
+            &["expandable_segments:True".into()],
+            None,
+        );
+        let Some(scene) = explorer.scene(&focus.device.device_name()) else { continue };
+        for axis in [Axis::Events, Axis::Time] {
+            scene.window(axis, (scene.extent(axis) / 3.0, f64::INFINITY), 7, Stacking::Site);
+        }
+        let filter = Filter { moment: scene.outline().moments / 2, search: "py" };
+        _ = (scene.stacks(filter, 0), scene.flame(filter, true), scene.segments(filter.moment));
+        report
+            .findings
+            .iter()
+            .map(Target::Finding)
+            .chain([Target::Steps(2, 3)])
+            .for_each(|it| _ = scene.locate(it));
+        // These draw a thousand columns or more, however short the trace.
+        if scene.history.kept_event_count() % 16 == 1 && scene.outline().moments < 5000 {
+            html::render(&run, &focus, &scene);
+            _ = perfetto::Writer::new(sink(), 100).add("a", &explorer);
+            _ = speedscope::write(&explorer, "a", sink());
+        }
+    }
+}
