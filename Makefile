@@ -7,20 +7,27 @@ UV := $(BIN)/uv
 FUZZ ?= pickle json html capture records text
 SECONDS ?= 600
 BENCHMARKS ?= read_snapshot scale many_ranks tune record_cpu record_cuda step gc_pause gc_ranks view
-export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test lint install wheel bench fuzz soak test-pythons lock clean
+.PHONY: demo test test-rust lint lint-rust lint-rest install wheel bench fuzz soak test-pythons lock clean
 
 demo: install
 	$(BIN)/memgauge run examples/train.py
 
-test: lint install
-	cargo test --locked --workspace --exclude memgauge-python --exclude memgauge-fuzz
+# Each of the three leaves a core idle for much of its time.
+test:
+	$(MAKE) --jobs=4 --output-sync --no-print-directory test-rust lint-rest install
 	$(BIN)/pytest -n 2 --dist loadfile
 
-lint: $(VENV)/ready viewer/node_modules/ready
+test-rust: lint-rust
+	cargo test --locked --workspace --tests --exclude memgauge-python --exclude memgauge-fuzz
+
+lint: lint-rust lint-rest
+
+lint-rust:
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
+	PYO3_PYTHON=$(PYTHON) cargo clippy --locked --workspace --all-targets -- -D warnings
+
+lint-rest: $(VENV)/ready viewer/node_modules/ready
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy

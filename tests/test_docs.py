@@ -3,6 +3,7 @@
 import collections
 import re
 import shlex
+import shutil
 import signal
 import types
 
@@ -72,7 +73,6 @@ def test_every_command_runs(tmp_path):
 
 
 def test_all_python_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
     model = torch.nn.Linear(8, 8)
     optimizer, logged = torch.optim.SGD(model.parameters(), 0.1), []
     names = {
@@ -86,7 +86,12 @@ def test_all_python_runs(tmp_path, monkeypatch):
         ).train(),
     }
     assert len(blocks("python")) >= 6
-    for block in blocks("python"):
+    for place, block in enumerate(blocks("python")):
+        (tmp_path / str(place)).mkdir()
+        monkeypatch.chdir(tmp_path / str(place))
+        # One that only reads gets the run of the README's.
+        if "Session(" not in block:
+            shutil.copytree(tmp_path / "0/runs", "runs")
         exec(block, dict(names))
     assert len(logged) == 13
 

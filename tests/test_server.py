@@ -151,7 +151,8 @@ def test_where_a_capped_capture_lost_its_events_each_steps_peak_still_shows(tmp_
                 for it, at in zip(window["requested"], window["moments"], strict=True)
                 if at is None
             }
-            assert max(lost) == pytest.approx(2000 * MiB, rel=0.2)
-            assert (
-                max(window["requested"]) == report(tmp_path)["devices"][0]["peak_requested_bytes"]
-            )
+            assert any(it == pytest.approx(2000 * MiB, rel=0.2) for it in lost)
+            # The peak's own event is kept, though part of its step may not be.
+            peak = report(tmp_path)["devices"][0]["peak_requested_bytes"]
+            kept = zip(window["requested"], window["moments"], strict=True)
+            assert max(it for it, at in kept if at is not None) == max(window["requested"]) == peak

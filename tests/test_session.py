@@ -139,6 +139,19 @@ def test_tensors_from_before_count_until_they_are_freed(tmp_path):
     assert device["holders"][0]["attribution"] == "before_history"
 
 
+def test_a_holder_of_mixed_kinds_is_not_given_one(tmp_path):
+    model = torch.nn.Linear(2048, 2048)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, foreach=False)
+    model(torch.ones(2048)).sum().backward(), optimizer.step()
+    with memgauge.Session(tmp_path) as session:
+        for _ in range(3):
+            optimizer.step(), session.step()
+    trace = memgauge.load(tmp_path)
+    assert trace.devices[0].holders[0].kind is None
+    names = {it.name for it in trace.peak(by="kind").devices[0].holders if it.bytes >= 16 * MiB}
+    assert names >= {"parameters", "gradients", "optimizer_state"}
+
+
 def test_a_failed_allocation_is_recorded_and_its_exception_passes(tmp_path):
     with pytest.raises(RuntimeError, match="allocate"), memgauge.Session(tmp_path):
         spike(1 << 36)

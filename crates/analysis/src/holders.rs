@@ -1,7 +1,7 @@
 //! Who holds the memory that is live at a moment.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 use memgauge_trace::StackId;
@@ -42,7 +42,7 @@ pub struct Holder {
     pub site: Option<Site>,
     /// The name of a group.
     pub name: Option<String>,
-    /// The kind of most of it.
+    /// The kind of more than half of it, if there is one.
     pub kind: Option<Kind>,
     /// Its largest shares: a group's by site, and a site's by the library line that it called into.
     pub inside: Vec<Holder>,
@@ -124,8 +124,7 @@ pub fn by_line<'a>(
     let holders = sums.into_iter().map(|((attribution, frames), (bytes, blocks))| {
         let [site, inner] = frames.map(|frame| frame.map(|frame| sites.describe(frame)));
         let holder = |site, frames, inside| {
-            let kinds = kinds.get(&(attribution, frames)).into_iter().flatten();
-            let kind = kinds.max_by_key(|it| it.1).map(|it| *it.0);
+            let kind = kinds.get(&(attribution, frames)).and_then(main_kind);
             Holder { bytes, blocks, attribution, site, name: None, kind, inside }
         };
         let inside = inner.map(|inner| holder(Some(inner), frames, Vec::new()));
@@ -134,6 +133,11 @@ pub fn by_line<'a>(
     let mut holders = group(holders.collect(), Grouping::Line);
     holders.iter_mut().for_each(|holder| holder.inside.truncate(MAX_INSIDE));
     holders
+}
+
+fn main_kind(bytes: &BTreeMap<Kind, u64>) -> Option<Kind> {
+    let half = total(bytes.values().copied()) / 2;
+    bytes.iter().find(|it| *it.1 > half).map(|it| *it.0)
 }
 
 /// The holders by module, kind or phase, largest first. Their bytes add up to `requested`.
@@ -157,17 +161,18 @@ pub fn by_name(
         let mut inside = by_line(blocks.iter().copied(), None, sites);
         inside.truncate(MAX_INSIDE);
         inside.iter_mut().for_each(|it| it.inside.clear());
-        let of_kind =
-            |kind| total(blocks.iter().filter(|it| it.kind == kind).map(|it| it.life.size));
+        let mut kinds = BTreeMap::<Kind, u64>::new();
+        for block in &blocks {
+            let bytes = kinds.entry(block.kind).or_default();
+            *bytes = bytes.saturating_add(block.life.size);
+        }
         Holder {
             bytes: total(blocks.iter().map(|it| it.life.size)),
             blocks: blocks.len() as u64,
             attribution: Attribution::Group,
             site: None,
             name: Some(name.to_owned()),
-            kind: BTreeSet::from_iter(blocks.iter().map(|it| it.kind))
-                .into_iter()
-                .max_by_key(|&it| of_kind(it)),
+            kind: main_kind(&kinds),
             inside,
         }
     };
