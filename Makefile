@@ -15,7 +15,7 @@ demo: install
 
 # Each of the three leaves a core idle for much of its time.
 test:
-	$(MAKE) --jobs=4 --output-sync --no-print-directory test-rust lint-rest install
+	$(MAKE) --jobs --output-sync --no-print-directory test-rust lint-rest install
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-rust: lint-rust
