@@ -58,6 +58,15 @@ def training(steps=3, activations=30):
     }
 
 
+def in_a_library(snapshot):
+    """Moves each line of the model into a library, which one line of `train.py` calls."""
+    for entry in snapshot["device_traces"][0]:
+        if entry["frames"]:
+            inner = frames(entry["frames"][-1]["line"], "/v/site-packages/trl/net.py")
+            entry["frames"] = inner + frames(3, "train.py")[2:]
+    return snapshot
+
+
 def save(path, snapshot, protocol=4):
     path.write_bytes(pickle.dumps(snapshot, protocol))
     return path

@@ -215,3 +215,13 @@ def test_a_folder_may_hold_other_things_too(tmp_path):
     (tmp_path / "checkpoints").mkdir()
     os.mkfifo(tmp_path / "control")
     assert len(report(tmp_path)["files"]) == 1
+
+
+def test_a_trainers_folder_points_to_the_captures_below_it(tmp_path):
+    (tmp_path / "config.json").write_text('{"lr": 0.1}')
+    (tmp_path / "memgauge").mkdir()
+    result = cli("report", tmp_path)
+    assert (result.returncode, "config.json" in result.stderr) == (2, False)
+    assert f"try {tmp_path}/memgauge" in result.stderr
+    save(tmp_path / "snapshot", training())
+    assert len(report(tmp_path)["files"]) == 1

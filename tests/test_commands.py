@@ -11,7 +11,7 @@ import time
 
 import memgauge
 import pytest
-from snapshots import frames, save, training
+from snapshots import frames, in_a_library, save, training
 from support import MEMGAUGE, ROOT, MiB, cli, environment, execute, kinds, report
 
 
@@ -191,17 +191,22 @@ def test_files_that_ranks_do_not_tell_apart_are_named(tmp_path):
 
 
 def test_a_line_that_holds_most_is_broken_down_by_the_library_lines_inside(tmp_path):
-    snapshot = training()
-    for entry in snapshot["device_traces"][0]:
-        if entry["frames"]:
-            line = entry["frames"][-1]["line"]
-            entry["frames"] = (
-                frames(line, "/v/site-packages/trl/net.py") + frames(3, "train.py")[2:]
-            )
-    text = cli("report", save(tmp_path / "a", snapshot)).stdout
+    path = save(tmp_path / "a", in_a_library(training()))
+    text = cli("report", path).stdout
     assert re.search(
         r"45.0 MiB  100%.* train.py:3 .*\n  30.0 MiB   67%.* └ net.py:20  forward", text
     )
+    larger = save(tmp_path / "b", in_a_library(training(activations=42)))
+    (change,) = memgauge.load(path).diff(memgauge.load(larger)).changes
+    assert [(it.site.line, it.delta_bytes) for it in change.inside] == [(20, 12 * MiB)]
+    assert re.search(r"\+12.0 MiB.* └ net.py:20", cli("diff", path, larger).stdout)
+
+    failed = training()
+    failed["device_traces"][0].append(
+        {"action": "oom", "size": 200 * MiB, "device_free": 0, "frames": frames(40), "time_us": 99}
+    )
+    text = cli("report", save(tmp_path / "c", in_a_library(failed))).stdout
+    assert "train.py:3 asked for 200 MiB, in forward at net.py:40." in text
 
 
 def test_an_oom_shows_the_state_at_the_failure_unless_the_job_got_over_it(tmp_path):

@@ -101,7 +101,7 @@ def test_check_gates_a_dry_run(job):
             kept.append(spike(int(sys.argv[1]), "cuda")), update()
     """)
     check = lambda *options: json.loads(cli("check", "--json", job.out, *options).stdout)  # noqa: E731
-    job.dry_run("--steps=6", arguments=["1024"])
+    assert "until a leak uses that up" in job.dry_run("--steps=6", arguments=["1024"]).stdout
     assert [check("--max-peak", size)["passed"] for size in ("6GiB", "5.9GiB")] == [True, False]
     assert "leaks 1.00 GiB a step" in check("--no-leaks")["checks"][1]["message"]
     job.dry_run(arguments=["50000"], code=1)

@@ -39,6 +39,7 @@ def test_the_overhead_counts_against_the_capacity_and_is_shown_apart(job):
 def test_a_job_that_fails_for_another_reason_gets_no_verdict(job):
     result = job.write("kept = spike(1, 'cuda'); 1 / kept.sum().item()").dry_run(code=1)
     assert "No verdict" in result.stdout
+    assert "a value read back, which is always zero here" in result.stdout
     assert job.gpu()["fit"]["fits"] is None
 
 
@@ -253,3 +254,44 @@ def test_rotation_pointers_and_other_formats_are_safe_too(job):
 
 def test_a_job_that_never_uses_the_gpu_is_told_so(job):
     assert "put nothing on the GPU" in job.write("spike(1)").dry_run().stderr
+
+
+def test_a_real_runs_results_and_logs_stay_as_they_are(job):
+    job.write("""
+        import pathlib, shutil
+        value = str(torch.ones(1, device=sys.argv[1]).item())
+        os.makedirs("results", exist_ok=True)
+        pathlib.Path("results/eval.json").write_text(value)
+        with open("train.log", "a") as log:
+            log.write(value)
+        pathlib.Path("best.tmp").write_text(value), os.replace("best.tmp", "best.txt")
+        for _ in range(2):
+            pathlib.Path(f"own-{sys.argv[1]}.txt").write_text(value)
+        print(*(open(it).read() for it in ("results/eval.json", "train.log", "best.txt")))
+        if sys.argv[1] == "cuda":
+            shutil.rmtree("results")
+    """).python("cpu")
+    before = tree(job.folder)
+    assert job.dry_run(arguments=["cuda"]).stdout.startswith("0.0 1.00.0 0.0\n")
+    assert tree(job.folder) == {**before, "own-cuda.txt": b"0.0"}
+    (note,) = (it for it in job.report()["notes"] if "earlier run" in it)
+    assert note.endswith("dropped: eval.json, train.log, best.txt.")
+
+
+def test_a_transformers_trainer_gets_through_its_evaluation(job):
+    result = job.write(f"""
+        sys.path.append({str(ROOT / "tests")!r})
+        import transformers.integrations.hub_kernels
+        from training import trainer_of
+        trainer = trainer_of("cuda", "out", [], lambda: None, eval_strategy="steps", eval_steps=2)
+        trainer.model.forward = lambda x, labels: {{
+            "loss": (logits := x @ trainer.model.weight).sum(), "logits": logits
+        }}
+        trainer.compute_metrics = lambda it: print("shape", it.predictions.shape) or {{}}
+        trainer.train()
+    """).dry_run()
+    assert "shape (8, 8)" in result.stdout
+    assert "That covers 3 steps. A later evaluation" in result.stdout
+    found = job.report()
+    assert [it["device_type"] for it in found["devices"]] == ["cuda", "cpu"]
+    assert any("no kernels from the Hub" in it for it in found["notes"])

@@ -46,7 +46,7 @@ def test_an_evaluation_loss_that_keeps_its_graph(device, tmp_path, keeps):
     assert (finding.kind, finding.site.line, leak.site.line) == ("leak", line, line)
     assert leak.bytes_per_step == 128 * (64 + 512) * 4 + 4 * (keeps == "losses")
     assert leak.holder.startswith(
-        "`losses`, a list in test_leaks.py, holding 5 tensors and their graphs"
+        "`losses`, a list in test_leaks.py, holding 5 tensors and their graphs at step 5"
         if keeps == "losses"
         else "`total`, a tensor in test_leaks.py, holding a graph of"
     )
@@ -93,6 +93,17 @@ def test_a_tensor_that_is_replaced_by_a_larger_one(device, tmp_path):
         4000,
         "`seen`, a tensor in test_leaks.py",
     )
+
+
+def test_a_list_that_belongs_to_a_class(tmp_path):
+    class Logger:
+        history = []  # noqa: RUF012
+
+    with memgauge.Session(tmp_path) as session:
+        for _ in range(STEPS):
+            Logger.history.append(torch.ones(1000))
+            session.step()
+    assert memgauge.load(tmp_path).leaks().leaks[0].holder.startswith("`Logger.history`, a list")
 
 
 def test_the_look_keeps_no_tensor_alive(tmp_path):

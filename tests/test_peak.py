@@ -69,6 +69,17 @@ def test_a_captures_kinds_equal_the_sums_over_the_models_own_tensors(
     assert modules["Block"] >= 4 * sum(it.nbytes for it in model[:2].parameters())
 
 
+@pytest.mark.parametrize("mapped", [True, False])
+def test_parameters_in_a_mapped_file_are_said_to_be_uncounted(tmp_path, mapped):
+    gc.collect()
+    model = torch.nn.Linear(512, 1024, bias=False)
+    torch.save(model.state_dict(), tmp_path / "model.pt")
+    with memgauge.Session(tmp_path / "out"):
+        model.load_state_dict(torch.load(tmp_path / "model.pt", mmap=mapped), assign=True)
+    notes = memgauge.load(tmp_path / "out").report().notes
+    assert [it[:22] for it in notes if "mapped" in it] == ["2.00 MiB of parameters"] * mapped
+
+
 def test_an_oom_in_the_first_step_still_knows_the_parameters(device, tmp_path):
     with pytest.raises(RuntimeError), memgauge.Session(tmp_path):  # noqa: PT012
         model, optimizer = build(device)

@@ -6,6 +6,7 @@ import shutil
 import memgauge
 import pytest
 from playwright.sync_api import expect
+from snapshots import in_a_library, save, training
 from support import report
 from training import spike
 from viewing import HOSTILE, serving, size
@@ -215,3 +216,10 @@ def test_every_real_snapshot_opens_in_every_view(corpus, page, tmp_path):
             for tab in "Flame graph", "Segments", "Allocations":
                 page.click(f"#tab >> text={tab}")
         expect(page.locator("#problem")).to_be_hidden()
+
+
+def test_a_line_that_holds_most_shows_the_library_lines_inside(tmp_path, page):
+    with serving(save(tmp_path / "a.pickle", in_a_library(training()))) as server:
+        page.goto(server.url)
+        expect(page.locator("#panel .row")).to_contain_text(["train.py:3"])
+        expect(page.locator("#panel .inner")).to_contain_text(["net.py:20", "net.py:5", ":21"])

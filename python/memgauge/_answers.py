@@ -219,6 +219,7 @@ class Change:
     after_bytes: int
     attribution: str
     site: Site | None
+    inside: tuple[Change, ...]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

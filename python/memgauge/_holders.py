@@ -24,33 +24,34 @@ _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 Variable = tuple[str, str, Any]
 
 
-def look(search: _native.HolderSearch) -> None:
+def look(search: _native.HolderSearch, step: int) -> None:
     variables = list(_variables())
     keyed = [(hash((name, file)), value) for name, file, value in variables]
     with _torch.plain_tensors():
         found = search.take_census(keyed, torch.Tensor, _weigh)
         for number, (variable, way, tensors, nodes) in enumerate(found, 1):
             name, file, _ = variables[variable]
-            _native.set_fact(
-                None, f"holder/{number}", _describe(name, file, way, len(tensors), nodes)
-            )
+            holder = _describe(name, file, way, len(tensors), nodes, step)
+            _native.set_fact(None, f"holder/{number}", holder)
             blocks = (it[:3] for each in tensors[-_LABELLED:] for it in _torch.storages(each))
             _native.label([(*block, "held", str(number)) for block in blocks])
 
 
-def _describe(name: str, file: str, way: list[Any], tensors: int, nodes: int) -> str:
+def _describe(name: str, file: str, way: list[Any], tensors: int, nodes: int, step: int) -> str:
     if len(way) > 1 and _words.is_plumbing(way[-2], way[-1]):
         way = way[:-1]
     path = name + "".join(how for _, how in _words.links(way))
     place = f" in {os.path.basename(file)}" if file else ""
     if isinstance(way[-1], torch.Tensor):
         return f"`{path}`, a tensor{place}" + (
-            f", holding a graph of {nodes:,} nodes" if nodes else ""
+            f", holding a graph of {nodes:,} nodes at step {step:,}" if nodes else ""
         )
     kind = _words.name_of(way[-1])
     article = "an" if kind[:1].lower() in "aeio" else "a"
     graphs = " and their graphs" if nodes else ""
-    return f"`{path}`, {article} {kind}{place}, holding {tensors:,} tensors{graphs}"
+    return (
+        f"`{path}`, {article} {kind}{place}, holding {tensors:,} tensors{graphs} at step {step:,}"
+    )
 
 
 def _variables() -> Iterator[Variable]:

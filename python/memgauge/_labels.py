@@ -43,11 +43,16 @@ class Labeller:
             found: list[Any] = _native.instances_of(torch.nn.Module, torch.optim.Optimizer)
             self._owners.update((id(each), each) for each in found)
         labels: dict[tuple[str, int, int], tuple[str, str]] = {}
+        fixed: dict[int, int] = {}
         with _torch.plain_tensors():
             for tensor, role, module in _roles(list(self._owners.values())):
                 for kind, index, address, _ in _torch.storages(tensor):
                     labels.setdefault((kind, index, address), (role, module))
+                    if role == "parameter" and kind == "cpu" and _torch.may_be_mapped(tensor):
+                        fixed[tensor.data_ptr()] = tensor.nbytes
         _native.label([(*block, *label) for block, label in labels.items()])
+        if fixed:
+            _native.note_mapped_parameters(list(fixed.items()))
 
 
 def _roles(owners: list[Any]) -> Iterator[tuple[torch.Tensor, str, str]]:

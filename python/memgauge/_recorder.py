@@ -191,7 +191,7 @@ class Recorder(_milestones.Listener):
             return readings
         if recording.holder_search.is_due(recording.handle, number):
             with harmless("look for what holds a leak"):
-                _holders.look(recording.holder_search)
+                _holders.look(recording.holder_search, number)
         for listener in tuple(recording.on_step):
             listener(number, manual)
         return readings

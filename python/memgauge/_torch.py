@@ -86,6 +86,12 @@ def storages(tensor: torch.Tensor) -> list[tuple[str, int, int, int]]:
         return []
 
 
+def may_be_mapped(tensor: torch.Tensor) -> bool:
+    """A mapped file cannot be resized. Call it with plain tensors."""
+    plain = not hasattr(type(tensor), "__tensor_flatten__")
+    return plain and not torch.Tensor.untyped_storage(tensor).resizable()
+
+
 def _attributes(owner: object) -> Iterator[object]:
     """Those in its dict and in its slots. None of its own code runs."""
     yield from vars(owner).values()

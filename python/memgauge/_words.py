@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import itertools
 import types
 from typing import Any
@@ -22,6 +23,9 @@ def _attributes(owner: Any) -> dict[str, Any] | None:
     plain = (types.GetSetDescriptorType, types.MemberDescriptorType)
     descriptor = next(filter(None, descriptors), None)
     attributes = descriptor.__get__(owner) if isinstance(descriptor, plain) else None
+    # A class shows its own only through a proxy.
+    if type(attributes) is types.MappingProxyType:
+        (attributes,) = gc.get_referents(attributes)
     return attributes if type(attributes) is dict else None
 
 

@@ -50,12 +50,7 @@ export function table(panel, moment, query) {
  * @param {Query} query
  */
 function rowsOf(holder, whole, query) {
-  const [name, share, bar] = [
-    holderName(holder),
-    (holder.bytes / Math.max(whole, 1)) * 100,
-    make("i"),
-  ];
-  Object.assign(bar.style, { width: `${share}%`, background: `var(--${holder.kind ?? "rest"})` });
+  const name = holderName(holder);
   const inner = holder.inside.find((it) => it.bytes * 3 > holder.bytes)?.site;
   const toggle = Object.assign(make("button", "", name), {
     type: "button",
@@ -64,21 +59,7 @@ function rowsOf(holder, whole, query) {
   const row = make(
     "tr",
     "row",
-    Object.assign(make("td", "number", size(holder.bytes)), {
-      title: `${grouped(holder.bytes)} bytes`,
-    }),
-    make(
-      "td",
-      "",
-      make(
-        "div",
-        "share",
-        make("span", "dim", share < 0.5 ? "<1%" : `${share.toFixed(0)}%`),
-        make("span", "", bar),
-      ),
-    ),
-    make("td", "number dim", grouped(holder.blocks)),
-    make("td", "", holder.kind && swatch(holder.kind), words(holder.kind)),
+    ...figures(holder, whole),
     make("td", "", toggle),
     make("td", "code dim", holder.site?.function),
     make(
@@ -100,7 +81,37 @@ function rowsOf(holder, whole, query) {
     update();
   };
   update();
-  return [row, details];
+  // One line that holds most of the memory, like `trainer.train()`, tells little by itself.
+  const shares = holder.bytes * 2 > whole && holder.inside.length > 1 ? holder.inside : [];
+  const innerRow = (/** @type {Holder} */ it) =>
+    make(
+      "tr",
+      "inner",
+      ...figures(it, whole),
+      make("td", "code dim", `└ ${holderName(it)}`),
+      make("td", "code dim", it.site?.function),
+      make("td"),
+    );
+  return [row, details, ...shares.map(innerRow)];
+}
+
+/**
+ * The cells before the site.
+ * @param {Holder} holder
+ * @param {number} whole
+ */
+function figures(holder, whole) {
+  const [share, bar] = [(holder.bytes / Math.max(whole, 1)) * 100, make("i")];
+  Object.assign(bar.style, { width: `${share}%`, background: `var(--${holder.kind ?? "rest"})` });
+  const percent = make("span", "dim", share < 0.5 ? "<1%" : `${share.toFixed(0)}%`);
+  return [
+    Object.assign(make("td", "number", size(holder.bytes)), {
+      title: `${grouped(holder.bytes)} bytes`,
+    }),
+    make("td", "", make("div", "share", percent, make("span", "", bar))),
+    make("td", "number dim", grouped(holder.blocks)),
+    make("td", "", holder.kind && swatch(holder.kind), words(holder.kind)),
+  ];
 }
 
 /**

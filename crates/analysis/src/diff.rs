@@ -42,6 +42,8 @@ pub struct Change {
     pub attribution: Attribution,
     /// Where it is now, or was if it is gone.
     pub site: Option<Site>,
+    /// The same for the library lines that it called into.
+    pub inside: Vec<Change>,
     /// For sentences.
     #[serde(skip)]
     pub place: String,
@@ -85,12 +87,14 @@ pub fn changes(before: &[Holder], after: &[Holder]) -> Vec<Change> {
     let change = |(before, after): Pair<'_>| {
         let [before_bytes, after_bytes] = [before, after].map(|it| it.map_or(0, |it| it.bytes));
         let holder = after.or(before).filter(|_| before_bytes != after_bytes)?;
+        let [was, is] = [before, after].map(|it| it.map_or(&[][..], |it| &it.inside));
         Some(Change {
             delta_bytes: delta(before_bytes, after_bytes),
             before_bytes,
             after_bytes,
             attribution: holder.attribution,
             site: holder.site.clone(),
+            inside: changes(was, is),
             place: holder.place(),
         })
     };

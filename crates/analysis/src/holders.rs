@@ -44,8 +44,17 @@ pub struct Holder {
     pub name: Option<String>,
     /// The kind of more than half of it, if there is one.
     pub kind: Option<Kind>,
-    /// Its largest shares: a group's by site, and a site's by the library line that it called into.
+    /// Whether over a tenth of it is of other kinds.
+    #[serde(skip)]
+    pub mixed: bool,
+    /// Its shares, largest first: a group's by site, and a site's by the library line that it called into.
     pub inside: Vec<Holder>,
+}
+
+/// Keeps the first `limit` holders, and the largest shares of each.
+pub fn abridge(holders: &mut Vec<Holder>, limit: usize) {
+    holders.truncate(limit);
+    holders.iter_mut().for_each(|it| abridge(&mut it.inside, MAX_INSIDE));
 }
 
 impl Holder {
@@ -124,20 +133,21 @@ pub fn by_line<'a>(
     let holders = sums.into_iter().map(|((attribution, frames), (bytes, blocks))| {
         let [site, inner] = frames.map(|frame| frame.map(|frame| sites.describe(frame)));
         let holder = |site, frames, inside| {
-            let kind = kinds.get(&(attribution, frames)).and_then(main_kind);
-            Holder { bytes, blocks, attribution, site, name: None, kind, inside }
+            let (kind, mixed) =
+                kinds.get(&(attribution, frames)).map(main_kind).unwrap_or_default();
+            Holder { bytes, blocks, attribution, site, name: None, kind, mixed, inside }
         };
         let inside = inner.map(|inner| holder(Some(inner), frames, Vec::new()));
         holder(site, [frames[0], None], inside.into_iter().collect())
     });
-    let mut holders = group(holders.collect(), Grouping::Line);
-    holders.iter_mut().for_each(|holder| holder.inside.truncate(MAX_INSIDE));
-    holders
+    group(holders.collect(), Grouping::Line)
 }
 
-fn main_kind(bytes: &BTreeMap<Kind, u64>) -> Option<Kind> {
-    let half = total(bytes.values().copied()) / 2;
-    bytes.iter().find(|it| *it.1 > half).map(|it| *it.0)
+/// A holder's `kind` and `mixed`.
+fn main_kind(bytes: &BTreeMap<Kind, u64>) -> (Option<Kind>, bool) {
+    let all = total(bytes.values().copied());
+    let main = bytes.iter().find(|it| *it.1 > all / 2);
+    (main.map(|it| *it.0), main.is_some_and(|it| all - it.1 > all / 10))
 }
 
 /// The holders by module, kind or phase, largest first. Their bytes add up to `requested`.
@@ -159,20 +169,21 @@ pub fn by_name(
     }
     let holder = |(name, blocks): (&str, Vec<&Live>)| {
         let mut inside = by_line(blocks.iter().copied(), None, sites);
-        inside.truncate(MAX_INSIDE);
-        inside.iter_mut().for_each(|it| it.inside.clear());
+        abridge(&mut inside, MAX_INSIDE);
         let mut kinds = BTreeMap::<Kind, u64>::new();
         for block in &blocks {
             let bytes = kinds.entry(block.kind).or_default();
             *bytes = bytes.saturating_add(block.life.size);
         }
+        let (kind, mixed) = main_kind(&kinds);
         Holder {
             bytes: total(blocks.iter().map(|it| it.life.size)),
             blocks: blocks.len() as u64,
             attribution: Attribution::Group,
             site: None,
             name: Some(name.to_owned()),
-            kind: main_kind(&kinds),
+            kind,
+            mixed,
             inside,
         }
     };

@@ -164,7 +164,11 @@ pub fn judge(
                 + &fills(cause, &kinds, blamed)
         }
     };
-    let message = format!("{asker} asked for {}. {why}", format(event.size));
+    let through = sites
+        .library_call(event.stack)
+        .map(|it| format!(", in {} at {}", it.function.as_deref().unwrap_or_default(), it.place()));
+    let message =
+        format!("{asker} asked for {}{}. {why}", format(event.size), through.unwrap_or_default());
     let survived = step.is_some_and(|step| step <= steps.count());
     let place = format!(
         "Out of memory on {}{}{}.",

@@ -15,7 +15,7 @@ pub const SCHEMA: u32 = 1;
 pub struct Report {
     /// [`SCHEMA`].
     pub schema: u32,
-    /// The devices that had memory, by rank.
+    /// The devices that had memory, by rank, and within a rank the CPU last.
     pub devices: Vec<DeviceReport>,
     /// What went wrong.
     pub findings: Vec<Finding>,
@@ -117,6 +117,9 @@ pub struct Fit {
     pub overhead_bytes: u64,
     /// The capacity, less that and the reserved peak.
     pub spare_bytes: u64,
+    /// Whether `--steps` ended the job.
+    #[serde(skip)]
+    pub stopped_early: bool,
 }
 
 /// A request that failed.

@@ -140,11 +140,11 @@ impl Run {
     pub fn report(&self) -> Report {
         let abridged = |device: &DeviceReport| {
             let mut device = device.clone();
-            device.holders.truncate(REPORTED_HOLDERS);
+            holders::abridge(&mut device.holders, REPORTED_HOLDERS);
             device.kinds.iter_mut().for_each(|kind| kind.inside.clear());
             if let Some(oom) = &mut device.last_oom {
-                oom.holders.truncate(REPORTED_HOLDERS);
-                oom.culprits.truncate(REPORTED_HOLDERS);
+                holders::abridge(&mut oom.holders, REPORTED_HOLDERS);
+                holders::abridge(&mut oom.culprits, REPORTED_HOLDERS);
             }
             device
         };

@@ -89,6 +89,12 @@ impl<'a> Sites<'a> {
         }
     }
 
+    /// The innermost line of a library other than torch, where the site called into one.
+    pub fn library_call(&mut self, stack: StackId) -> Option<Site> {
+        let frame = self.frames(stack)[1].filter(|&it| self.owner(it) == Owner::Library)?;
+        Some(self.describe(frame))
+    }
+
     pub fn site(&mut self, stack: StackId) -> Option<Site> {
         self.frames(stack)[0].map(|frame| self.describe(frame))
     }

@@ -72,7 +72,8 @@ impl Summary {
         let mut work = Work { sites, meanings, findings: host::find(trace), notes: Vec::new() };
         let views: Vec<_> =
             trace.devices.iter().map(|it| View::new(trace, it, &mut work.meanings)).collect();
-        let devices = views.iter().map(|view| work.device(view, detail)).collect();
+        let mut devices: Vec<_> = views.iter().map(|view| work.device(view, detail)).collect();
+        devices.sort_by_key(|it| it.report.device_type == "cpu");
         let gaps = match trace.capture() {
             None => Gaps::of_snapshot(trace),
             Some(info) => Gaps::of_capture(trace, info, || {
@@ -219,5 +220,6 @@ fn fit(view: &View<'_>, report: &DeviceReport) -> Option<Fit> {
         if report.fatal_oom().is_some() { Some(false) } else { came_through.then_some(true) };
     let spare_bytes =
         capacity.saturating_sub(overhead_bytes).saturating_sub(report.peak_reserved_bytes);
-    Some(Fit { fits, overhead_bytes, spare_bytes })
+    let stopped_early = ending == Some(Ending::Closed(Outcome::StepLimit));
+    Some(Fit { fits, overhead_bytes, spare_bytes, stopped_early })
 }

@@ -12,6 +12,8 @@ use crate::{Problem, attempts, open, rank};
 pub struct Listing {
     pub current: Vec<PathBuf>,
     pub earlier: Vec<PathBuf>,
+    /// Where we record by default, if that is in the folder and nothing else of ours is.
+    pub below: Option<PathBuf>,
 }
 
 /// With a `launch`, only its captures are listed.
@@ -31,7 +33,12 @@ pub fn list(folder: &Path, launch: Option<&str>) -> io::Result<Listing> {
         }
     }
     let (current, earlier) = attempts::split_latest(captures);
-    Ok(Listing { current: [current, others].concat(), earlier })
+    let defaults = ["memgauge", "memgauge-out"].map(|it| folder.join(it));
+    let below = defaults
+        .into_iter()
+        .filter(|it| it.is_dir())
+        .find(|_| launch.is_none() && current.is_empty() && others.iter().all(|it| is_foreign(it)));
+    Ok(Listing { current: [current, others].concat(), earlier, below })
 }
 
 /// The visible files of a folder, and of its subfolders that are named for a rank.
@@ -74,6 +81,10 @@ fn could_be_ours(start: &[u8]) -> bool {
 
 fn has_our_extension(path: &Path) -> bool {
     name(path).split('.').skip(1).any(|part| ["pickle", "pkl", "memgauge"].contains(&part))
+}
+
+fn is_foreign(path: &Path) -> bool {
+    !has_our_extension(path) && open::trace(path, &|_| {}).is_err_and(|it| is_bystander(path, &it))
 }
 
 /// Whether a file that could not be read was never meant as a snapshot, like a `config.json`.

@@ -27,6 +27,9 @@ pub enum Problem {
         "the folder holds no snapshot or capture (subfolders are read only if named for a rank)"
     )]
     EmptyFolder,
+    /// It is a folder like a trainer's, whose captures are a level down.
+    #[error("the folder holds no snapshot or capture; try {}", .0.display())]
+    Above(PathBuf),
     /// It is compressed more times over than any real file.
     #[error("it is compressed several times over; unpack it first")]
     Nested,
@@ -122,6 +125,7 @@ impl Selection {
 
     fn add_folder(&mut self, folder: &Path, launch: Option<&str>) {
         let problem = match folder::list(folder, launch) {
+            Ok(folder::Listing { below: Some(below), .. }) => Problem::Above(below),
             Ok(listing) if listing.current.is_empty() => Problem::EmptyFolder,
             Ok(listing) => {
                 let found = listing.current.into_iter().map(|path| Candidate { path, found: true });

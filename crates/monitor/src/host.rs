@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use memgauge_policy::metrics::Host;
-use procfs::process::{Process, StatM, all_processes};
+use procfs::process::{MMapPath, Process, StatM, all_processes};
 use procfs::{Current, FromRead, Meminfo};
 
 use crate::cgroup::{self, Limit};
@@ -36,6 +36,15 @@ pub fn read_sizes(host: &mut Host) {
 pub fn private_bytes() -> Option<u64> {
     let pages = StatM::from_file("/proc/self/statm").ok()?;
     Some(pages.resident.saturating_sub(pages.shared) * procfs::page_size())
+}
+
+/// The bytes of those `blocks`, each an address and a size, that lie in mapped files.
+pub fn mapped_bytes(blocks: &[(u64, u64)]) -> u64 {
+    let maps = Process::myself().and_then(|it| it.maps()).into_iter().flatten();
+    let files: Vec<_> =
+        maps.filter(|it| matches!(it.pathname, MMapPath::Path(_))).map(|it| it.address).collect();
+    let is_mapped = |at| files.iter().any(|&(start, end)| (start..end).contains(&at));
+    blocks.iter().filter(|it| is_mapped(it.0)).map(|it| it.1).sum()
 }
 
 /// Shared pages count by their share, so the sizes of forked processes can be added up.

@@ -9,3 +9,7 @@ pub fn read_sizes(_: &mut Host) {}
 pub fn private_bytes() -> Option<u64> {
     None
 }
+
+pub fn mapped_bytes(_: &[(u64, u64)]) -> u64 {
+    0
+}

@@ -24,6 +24,20 @@ pub fn memory() -> Memory {
     }
 }
 
+/// Has the report say how much of these CPU parameters, by address and size, it cannot see.
+pub fn note_mapped_parameters(blocks: &[(u64, u64)]) {
+    let bytes = host::mapped_bytes(blocks);
+    if bytes > 0 {
+        let note = format!(
+            "{} of parameters on the CPU lay in mapped files, as from_pretrained() leaves them, and \
+             are not counted.",
+            memgauge_policy::size::format(bytes),
+        );
+        let key = format!("{}mapped", memgauge_trace::fact::NOTE_PREFIX);
+        memgauge_recorder::set_fact(None, &key, &note);
+    }
+}
+
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -124,3 +124,8 @@ pub fn label(labels: Vec<(String, u8, u64, String, String)>) {
     });
     recorder::label(&known.collect::<Vec<_>>());
 }
+
+#[pyfunction]
+pub fn note_mapped_parameters(blocks: Vec<(u64, u64)>) {
+    memgauge_monitor::note_mapped_parameters(&blocks);
+}

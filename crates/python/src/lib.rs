@@ -28,7 +28,7 @@ mod _native {
     #[pymodule_export]
     use super::answers::{Run, load};
     #[pymodule_export]
-    use super::census::{HolderSearch, label};
+    use super::census::{HolderSearch, label, note_mapped_parameters};
     #[pymodule_export]
     use super::checkpoints::{
         is_checkpoint_companion, is_checkpoint_folder, is_weights, may_be_weights,

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from memgauge import _simulation
+from memgauge._boot._memgauge_watch import after_import
 from memgauge._dry_run.patch import Wrapper, wrap
 
 
 def stand_in() -> None:
+    # Transformers would download them on seeing a GPU.
+    if "USE_HUB_KERNELS" not in os.environ:
+        os.environ["USE_HUB_KERNELS"] = "NO"
+        off = (
+            "Transformers used no kernels from the Hub (USE_HUB_KERNELS). Fused ones skip "
+            "temporaries, so the true peak may be lower."
+        )
+        after_import("transformers.integrations.hub_kernels", lambda: _simulation.note(off))
+
     @wrap("torch:compile")
     def _compile(original: Wrapper, *args: Any, **options: Any) -> Any:
         if options.get("backend") in (None, "inductor"):

@@ -17,6 +17,11 @@ _ALIASES = ("torch.distributed", "torch.distributed.device_mesh")
 
 
 def stand_in() -> None:
+    # It sends shapes by way of the device, even with one rank. All ranks have this one's.
+    @wrap("accelerate.utils.operations:pad_across_processes", "accelerate.utils")
+    def _pad(_: Wrapper, *args: Any, **kwargs: Any) -> Any:
+        return args[0] if args else kwargs["tensor"]
+
     if not torch.distributed.is_available():
         return
 

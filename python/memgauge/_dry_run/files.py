@@ -125,7 +125,7 @@ def _redirect_names(shadows: Shadows) -> None:
         whole = _anchored(path, dir_fd)
         if leads_to_the_users(whole):
             return
-        if os.path.islink(whole) or (target := shadows.for_writing(whole)) is whole:
+        if os.path.islink(whole) or (target := shadows.for_writing(whole, deleting=True)) is whole:
             original(path, dir_fd=dir_fd)
         else:
             with contextlib.suppress(FileNotFoundError):
@@ -133,5 +133,6 @@ def _redirect_names(shadows: Shadows) -> None:
 
     @wrap("shutil:rmtree")
     def _rmtree(original: Wrapper, path: Any, *args: Any, **kwargs: Any) -> None:
-        if not shadows.holds_the_users(_anchored(path, kwargs.get("dir_fd"))):
+        whole = _anchored(path, kwargs.get("dir_fd"))
+        if not (shadows.holds_the_users(whole) or shadows.hides_any(whole)):
             original(path, *args, **kwargs)

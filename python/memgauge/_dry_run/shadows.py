@@ -1,4 +1,4 @@
-"""Decides which writes of a dry run go to a scratch folder. Its checkpoints hold only zeros.
+"""Decides which writes of a dry run go to a scratch folder. Its checkpoints and results are zeros.
 
 Skipping them would not do: a script opens its file before it saves, renames it afterwards, deletes
 the one before, and may load it again. So each of those sees a scratch copy instead.
@@ -18,6 +18,9 @@ from memgauge import _native, _simulation
 
 _open, _rename = io.open, os.rename
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "XDG_CACHE_HOME")
+# A larger file that is opened in place is a data set, and is not copied.
+_MAX_COPY = 64 << 20
+_NAMED = 6
 
 
 class Shadows:
@@ -33,13 +36,17 @@ class Shadows:
         self._new_folders: set[str] = set()
         # Files that were absent or empty until this process wrote to them.
         self._own: set[str] = set()
+        self._began = os.lstat(os.path.join(self._scratch, "lib")).st_ctime_ns
+        self._spared: dict[str, None] = {}
 
     def for_reading(self, target: Any) -> Any:
         # Most runs save nothing, and resolving every path that Python opens would slow them.
         path = _real(target) if os.access(self._mirror, os.F_OK) else None
         return self._mirror + path if path and os.path.isfile(self._mirror + path) else target
 
-    def for_writing(self, target: Any, *, saving: bool = False, in_place: bool = False) -> Any:
+    def for_writing(
+        self, target: Any, *, saving: bool = False, in_place: bool = False, deleting: bool = False
+    ) -> Any:
         """`saving` says that it is a checkpoint; `in_place`, that what is there is to stay."""
         path = _real(target)
         if not path or path.startswith(self._scratch + os.sep):
@@ -48,15 +55,45 @@ class Shadows:
         if (exists and not os.path.isfile(path)) or path.startswith("/proc/"):
             return target
         shadow = self._mirror + path
-        if not (saving or os.access(shadow, os.F_OK) or self._guards(path, exists, in_place)):
+        if os.access(shadow, os.F_OK):
+            return shadow
+        if saving or self._guards(path, exists, in_place):
+            self.mark(os.path.dirname(path))
+        elif exists and not deleting and self._is_earlier_work(target, path, in_place):
+            self._spare(path)
+        else:
             if not exists or os.path.getsize(path) == 0:
                 self._own.add(path)
             return target
-        self.mark(os.path.dirname(path))
-        if in_place and exists and not os.access(shadow, os.F_OK):
-            with _open(path, "rb") as old, _open(shadow, "xb") as new:
-                shutil.copyfileobj(old, new)
+        if in_place and exists:
+            # Another process of the job may have come first.
+            with contextlib.suppress(FileExistsError), _open(shadow, "xb") as new:  # noqa: SIM117
+                with _open(path, "rb") as old:
+                    shutil.copyfileobj(old, new)
         return shadow
+
+    def _is_earlier_work(self, target: Any, path: str, in_place: bool) -> bool:
+        """Whether it had contents before the dry run, like a real run's results or its log."""
+        # `/dev/stdout` may lead to a log.
+        if path.startswith(self._caches) or os.fsdecode(target).startswith("/dev/"):
+            return False
+        state = os.lstat(path)
+        fits = state.st_size <= _MAX_COPY or not in_place
+        return state.st_size > 0 and state.st_ctime_ns <= self._began and fits
+
+    def _spare(self, path: str) -> None:
+        os.makedirs(self._mirror + os.path.dirname(path), exist_ok=True)
+        self._spared[_name(path)] = None
+        names = [*self._spared][:_NAMED] + ["others"] * (len(self._spared) > _NAMED)
+        _simulation.note(
+            "Files of an earlier run are as they were, and what this one wrote to them was "
+            f"dropped: {', '.join(names)}."
+        )
+
+    def hides_any(self, folder: Any) -> bool:
+        """Whether a file in it has a shadow, so that deleting it would leave it there."""
+        shadows = _files(self._mirror + (_real(folder) or os.devnull), depth=99)
+        return any(os.access(it.removeprefix(self._mirror), os.F_OK) for it in shadows)
 
     def mark(self, folder: Any) -> None:
         """Notes that a checkpoint was meant for a folder."""

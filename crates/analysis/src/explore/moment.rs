@@ -101,7 +101,7 @@ impl Scene<'_> {
         let mut holders = holders::by_line(&self.live(filter), whole, &mut sites);
         let (matched_bytes, more) =
             (total(holders.iter().map(|it| it.bytes)), holders.len().saturating_sub(MAX_HOLDERS));
-        holders.truncate(MAX_HOLDERS);
+        holders::abridge(&mut holders, MAX_HOLDERS);
         let phase = index.phases.get(index.phases.partition_point(|it| it.2 < moment));
         let event = count.checked_sub(1).map(|row| events.get(row)).and_then(|event| {
             let place = sites.site(event.stack).map(|it| format!(" at {}", it.place()));

@@ -123,7 +123,7 @@ impl Scene<'_> {
         let mut pins = holders::by_line(&oom::pinning(&live, &space), None, &mut sites);
         let most = pins.first().map_or(0, |it| it.bytes);
         pins.retain(|it| it.bytes >= most / 200);
-        pins.truncate(MAX_PINS);
+        holders::abridge(&mut pins, MAX_PINS);
         let free =
             |is_empty| total(space.iter().filter(|it| it.2.is_empty() == is_empty).map(|it| it.1));
         SegmentMap {

@@ -340,7 +340,7 @@ impl Setup {
             ),
             (
                 self.fatal.is_some(),
-                "The trace ends at a failure, so each figure holds only up to there.",
+                "The trace ends at a failure, so each figure holds only up to there: the whole job may need a larger device than the smallest shown.",
             ),
             (
                 self.outside.is_none(),

@@ -4,12 +4,11 @@ use memgauge_analysis::{Change, Check, Diff, Verdict};
 use memgauge_policy::size;
 
 use super::findings::notes;
-use super::holders::place;
-use super::layout::{
-    ACCENT, BAD, BOLD, DIM, GOOD, WARY, clean, clip, join, paint, paragraph, table,
-};
+use super::holders::{marked, place};
+use super::layout::{BAD, BOLD, DIM, GOOD, WARY, clean, clip, join, paint, paragraph, table};
 
 const ROWS: usize = 30;
+const INNER_ROWS: usize = 8;
 
 /// Why there is no diff.
 pub const NOTHING_TO_COMPARE: &str = "one of the two has no memory, so there is nothing to compare";
@@ -28,16 +27,16 @@ pub fn diff(diff: &Diff) -> String {
         (delta, _) => format!("The peak went from {before} to {after} ({}).", signed(delta)),
     };
     let shown = &diff.changes[..diff.changes.len().min(ROWS)];
-    let files: Vec<_> =
-        shown.iter().filter_map(|it| Some(it.site.as_ref()?.file.as_str())).collect();
-    let row = |change: &Change| {
+    let all = shown.iter().flat_map(|it| it.inside.iter().take(INNER_ROWS).chain([it]));
+    let files: Vec<_> = all.filter_map(|it| Some(it.site.as_ref()?.file.as_str())).collect();
+    let row = |change: &Change, inner: bool| {
         let bytes = |bytes| if bytes == 0 { "-".to_owned() } else { size::format(bytes) };
         let delta =
             paint(if change.delta_bytes > 0 { BAD } else { GOOD }, &signed(change.delta_bytes));
         let mut row = vec![delta, bytes(change.before_bytes), bytes(change.after_bytes)];
         match &change.site {
             Some(site) => row.extend([
-                paint(ACCENT, &place(site, &files)),
+                marked(&place(site, &files), inner),
                 paint(
                     DIM,
                     &clip(site.code.as_ref().or(site.function.as_ref()).map_or("", |it| it), 44),
@@ -48,7 +47,15 @@ pub fn diff(diff: &Diff) -> String {
         row
     };
     let mut rows = vec![["change", "before", "after", "site"].map(|it| paint(DIM, it)).to_vec()];
-    rows.extend(shown.iter().map(row));
+    for change in shown {
+        rows.push(row(change, false));
+        // One line that holds most of the memory, like `trainer.train()`, tells little by itself.
+        let holds_most = change.before_bytes > diff.before.peak_requested_bytes / 2
+            || change.after_bytes > diff.after.peak_requested_bytes / 2;
+        if holds_most {
+            rows.extend(change.inside.iter().take(INNER_ROWS).map(|it| row(it, true)));
+        }
+    }
     let more = diff.changes.len() - shown.len();
     let more =
         (more > 0).then(|| format!("  {}\n", paint(DIM, &format!("--json lists {more} more"))));

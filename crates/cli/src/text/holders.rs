@@ -13,10 +13,11 @@ const GROUP_SITES: usize = 3;
 pub fn holders(all: &[Holder], limit: usize, noun: &str, with_blocks: bool) -> String {
     // A row for the rest would take the place of the one holder that it stands for.
     let (shown, rest) = all.split_at(if all.len() <= limit + 1 { all.len() } else { limit });
-    let total = sum(all, |it| it.bytes);
+    let (total, gateway) = (sum(all, |it| it.bytes), gateway(all));
+    let inner_rows: Vec<_> = shown.iter().map(|it| inner(it, total, limit, gateway)).collect();
     let files: Vec<_> = shown
         .iter()
-        .flat_map(|it| it.inside.iter().chain([it]))
+        .chain(inner_rows.iter().flatten().copied())
         .filter_map(|it| Some(it.site.as_ref()?.file.as_str()))
         .collect();
     let figures = |bytes: u64, blocks: u64| {
@@ -26,41 +27,29 @@ pub fn holders(all: &[Holder], limit: usize, noun: &str, with_blocks: bool) -> S
         [size::format(bytes), paint(DIM, &share)].into_iter().chain(blocks).collect::<Vec<_>>()
     };
 
-    let row = |holder: &Holder, indent: &str| {
+    let row = |holder: &Holder, inner: bool| {
         let mut row = figures(holder.bytes, holder.blocks);
         let kind = holder.kind.filter(|&it| it != Kind::BeforeRecording).map_or("", Kind::name);
+        let mostly = if holder.mixed && !kind.is_empty() { "mostly " } else { "" };
+        let kind = format!("{mostly}{}", kind.replace('_', " "));
         match (&holder.site, &holder.name) {
             (Some(site), _) => row.extend([
-                kind.replace('_', " "),
-                format!(
-                    "{indent}{}",
-                    paint(if indent.is_empty() { ACCENT } else { DIM }, &place(site, &files))
-                ),
+                kind,
+                marked(&place(site, &files), inner),
                 site.code.clone().or(site.function.clone()).unwrap_or_default(),
             ]),
             (_, Some(name)) => row.push(paint(BOLD, &clip(&group_name(name), 60))),
             _ if !kind.is_empty() => {
-                row.extend([kind.replace('_', " "), paint(DIM, explanation(holder.attribution))])
+                row.extend([kind, paint(DIM, explanation(holder.attribution))])
             }
             _ => row.push(paint(DIM, explanation(holder.attribution))),
         }
         row
     };
     let mut rows = Vec::new();
-    for holder in shown {
-        rows.push(row(holder, ""));
-        // One line that holds most of the memory, like `trainer.train()`, tells little by itself.
-        let inside = match holder.name {
-            Some(_)
-                if holder.bytes > total / 50
-                    && holder.inside.iter().any(|it| it.site.is_some()) =>
-            {
-                GROUP_SITES
-            }
-            None if holder.bytes > total / 2 && holder.inside.len() > 1 => limit.saturating_sub(3),
-            _ => 0,
-        };
-        rows.extend(holder.inside.iter().take(inside).map(|inner| row(inner, "└ ")));
+    for (holder, inner) in shown.iter().zip(&inner_rows) {
+        rows.push(row(holder, false));
+        rows.extend(inner.iter().map(|it| row(it, true)));
     }
     // The line of code gets whatever room the other columns leave.
     let code = if with_blocks { 5 } else { 4 };
@@ -80,7 +69,49 @@ pub fn holders(all: &[Holder], limit: usize, noun: &str, with_blocks: bool) -> S
         row.push(paint(DIM, &format!("{} other {noun}s", number(rest.len() as u64))));
         rows.push(row);
     }
-    table(rows, if with_blocks { &[0, 1, 2] } else { &[0, 1] })
+    let caller = gateway.map(|site| {
+        let text = format!("The library lines were reached from {}.", place(site, &files));
+        format!("  {}\n", paint(DIM, &text))
+    });
+    table(rows, if with_blocks { &[0, 1, 2] } else { &[0, 1] }) + &caller.unwrap_or_default()
+}
+
+/// The site, like `trainer.train()`, through which several groups got most of the memory.
+fn gateway(groups: &[Holder]) -> Option<&Site> {
+    let leaders =
+        || groups.iter().filter(|it| it.name.is_some()).filter_map(|it| it.inside.first());
+    let site = leaders().next()?.site.as_ref()?;
+    let led: Vec<_> =
+        leaders().filter(|it| it.site.as_ref() == Some(site) && !it.inside.is_empty()).collect();
+    let bytes = led.iter().map(|it| it.bytes).fold(0, u64::saturating_add);
+    (led.len() > 2 && bytes > sum(groups, |it| it.bytes) / 2).then_some(site)
+}
+
+/// The rows below a holder's own.
+fn inner<'a>(
+    holder: &'a Holder,
+    total: u64,
+    limit: usize,
+    gateway: Option<&Site>,
+) -> Vec<&'a Holder> {
+    let shares = holder.inside.iter().flat_map(|it| {
+        let leads_on = gateway.is_some() && it.site.as_ref() == gateway && !it.inside.is_empty();
+        if leads_on { &it.inside[..] } else { std::slice::from_ref(it) }
+    });
+    let count = match holder.name {
+        Some(_) if holder.bytes > total / 50 && shares.clone().any(|it| it.site.is_some()) => {
+            GROUP_SITES
+        }
+        // One line that holds most of the memory tells little by itself.
+        None if holder.bytes > total / 2 && holder.inside.len() > 1 => limit.saturating_sub(3),
+        _ => 0,
+    };
+    shares.filter(|it| it.bytes >= holder.bytes / 1000).take(count).collect()
+}
+
+/// A place, as a row of its own or as one inside another.
+pub fn marked(place: &str, inner: bool) -> String {
+    if inner { format!("└ {}", paint(DIM, place)) } else { paint(ACCENT, place) }
 }
 
 /// A module's name is the user's own, and stays as it is.

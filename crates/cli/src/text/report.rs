@@ -1,6 +1,6 @@
 //! `report` and `peak`. The verdict comes first, and a report fits one screen.
 
-use memgauge_analysis::{DeviceReport, Finding, FindingKind, Focus, Grouping, Report, Run};
+use memgauge_analysis::{DeviceReport, Finding, FindingKind, Focus, Grouping, Holder, Report, Run};
 use memgauge_policy::size;
 
 use super::findings::{findings, notes};
@@ -29,7 +29,7 @@ impl<'a> std::ops::Deref for Text<'a> {
 
 impl Text<'_> {
     /// What a dry run was for. Empty for any other.
-    fn fit(&self) -> String {
+    fn fit(&self, findings: &[Finding]) -> String {
         let device = self.device;
         let (Some(fit), Some(capacity)) = (&device.fit, device.capacity_bytes) else {
             return String::new();
@@ -39,28 +39,41 @@ impl Text<'_> {
             clean(device.name.as_deref().unwrap_or("GPU")),
             size::format(capacity)
         );
+        let leaks = findings.iter().any(|it| {
+            it.kind == FindingKind::Leak
+                && it.device.is_some_and(|it| it.to_string() == device.device_name())
+        });
+        let fits = format!("It fits on {gpu}, with {} to spare", size::format(fit.spare_bytes));
         let headline = match fit.fits {
-            Some(true) => paint(
-                GOOD.bold(),
-                &format!("It fits on {gpu}, with {} to spare.", size::format(fit.spare_bytes)),
-            ),
+            Some(true) if leaks => paint(WARY, &format!("{fits}, until a leak uses that up.")),
+            Some(true) => paint(GOOD.bold(), &format!("{fits}.")),
             Some(false) => paint(BAD, &format!("It does not fit on {gpu}.")),
             None => {
                 paint(WARY, &format!("No verdict for {gpu}: the job stopped for another reason."))
             }
         };
+        let caveat = match fit.fits {
+            Some(true) if fit.stopped_early => paragraph(&format!(
+                "That covers {}. A later evaluation or a longer batch may need more: raise --steps to reach it.",
+                counted(device.steps, "step")
+            )),
+            None => paragraph(
+                "If it runs on a real GPU, it may rely on a value read back, which is always zero here.",
+            ),
+            _ => String::new(),
+        };
         let sum = [
             (device.peak_reserved_bytes, "reserved by PyTorch at its peak"),
             (fit.overhead_bytes, "allowed for the CUDA context and NCCL (--overhead)"),
-            (fit.spare_bytes, "free"),
+            (fit.spare_bytes, "free at that peak"),
             (capacity, "on the device"),
         ];
         let rows = sum.map(|(bytes, what)| vec![size::format(bytes), paint(DIM, what)]);
-        format!("{}\n{}\n", paragraph(&headline), table(rows.to_vec(), &[0]))
+        format!("{}{caveat}\n{}\n", paragraph(&headline), table(rows.to_vec(), &[0]))
     }
 
-    fn verdict(&self) -> String {
-        let (device, mut text) = (self.device, self.fit());
+    fn verdict(&self, findings: &[Finding]) -> String {
+        let (device, mut text) = (self.device, self.fit(findings));
         text += &paragraph(&match device.fatal_oom() {
             Some(_) => paint(BAD, &clean(&self.headline())),
             None => paint(BOLD, &clean(&(self.headline() + &self.headroom()))),
@@ -96,12 +109,27 @@ impl Text<'_> {
             && oom.is_some_and(|it| finding.message.contains(&it.message))
     }
 
+    /// Where one line holds most of the peak, in several kinds, its row cannot tell of them.
+    fn kinds(&self) -> String {
+        let DeviceReport { holders, kinds, peak_requested_bytes: peak, .. } = self.device;
+        let hides = |it: &Holder| it.bytes > peak / 2 && (it.mixed || it.kind.is_none());
+        let large = kinds.iter().filter(|it| it.name.is_some() && it.bytes > peak / 100);
+        let shares: Vec<_> =
+            large.map(|it| format!("{} {}", it.place(), size::format(it.bytes))).collect();
+        match holders.first().is_some_and(hides) && shares.len() > 1 {
+            true => format!("\n{}", paragraph(&format!("By kind: {}.", shares.join(", ")))),
+            false => String::new(),
+        }
+    }
+
     fn holders(&self) -> String {
         let titled = |title: &str, all, limit| {
             format!("  {}\n{}", paint(DIM, title), holders(all, limit, "site", false))
         };
         let Some(oom) = self.device.fatal_oom() else {
-            return holders(&self.device.holders, REPORT_HOLDERS, "site", false);
+            let DeviceReport { holders: all, peak_requested_bytes: peak, .. } = self.device;
+            let telling = all.iter().filter(|it| it.bytes >= peak / 10_000).count();
+            return holders(all, REPORT_HOLDERS.min(telling.max(1)), "site", false) + &self.kinds();
         };
         let live = format!("{} was live at the failure:", size::format(oom.requested_bytes));
         let title = match oom.cause {
@@ -126,7 +154,7 @@ pub fn report(run: &Run) -> String {
         return join([headline, findings(&report.findings, run.has_ranks()), notes(&report.notes)]);
     };
     join([
-        focus.verdict(),
+        focus.verdict(&report.findings),
         findings(report.findings.iter().filter(|it| !focus.covers(it)), run.has_ranks()),
         picture(focus.device),
         focus.holders(),
