@@ -6,6 +6,7 @@ BIN := $(abspath $(VENV))/bin
 UV := $(BIN)/uv
 FUZZ ?= pickle json html capture records text
 SECONDS ?= 600
+PROFILE ?= release
 BENCHMARKS ?= read_snapshot scale many_ranks tune record_cpu record_cuda step gc_pause gc_ranks view
 
 .PHONY: demo test test-rust lint lint-rust lint-rest install wheel bench fuzz soak test-pythons lock clean
@@ -13,9 +14,10 @@ BENCHMARKS ?= read_snapshot scale many_ranks tune record_cpu record_cuda step gc
 demo: install
 	$(BIN)/memgauge run examples/train.py
 
-# Each of the three leaves a core idle for much of its time.
+# The `dev` wheel builds in a fraction of the time, and checks overflows. `PROFILE=release` tests the other.
+test: PROFILE = dev
 test:
-	$(MAKE) --jobs --output-sync --no-print-directory test-rust lint-rest install
+	$(MAKE) --jobs --output-sync --no-print-directory PROFILE=$(PROFILE) test-rust lint-rest install
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-rust: lint-rust
@@ -39,7 +41,7 @@ install: wheel
 
 wheel: $(VENV)/ready
 	rm -rf dist
-	$(BIN)/maturin build --locked --release --interpreter $(BIN)/python --out dist
+	$(BIN)/maturin build --locked --profile $(PROFILE) --interpreter $(BIN)/python --out dist
 
 bench: install viewer/node_modules/ready
 	for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || exit; done
