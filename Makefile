@@ -18,7 +18,7 @@ demo: install
 test: PROFILE = dev
 test:
 	$(MAKE) --jobs --output-sync --no-print-directory PROFILE=$(PROFILE) test-rust lint-rest install
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-rust: lint-rust
 	cargo test --locked --workspace --tests --exclude memgauge-python --exclude memgauge-fuzz

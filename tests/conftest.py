@@ -102,3 +102,5 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [it for it in items if "device" in it.fixturenames]
     else:
         items[:] = [it for it in items if "gpu" not in it.fixturenames]
+        # It is the longest by far, so it must not start last.
+        items.sort(key=lambda it: it.name != "test_on_a_gpu")

@@ -89,7 +89,7 @@ def test_pytorch_reads_a_cuda_capture_and_agrees_on_the_totals(job, settings):
 
     assert live(ours) == live(theirs)
     assert summary(ours) == summary({**theirs, "device_traces": ours["device_traces"]})
-    assert figures(job.folder / "ours.pickle") == figures(job.out)[1:]
+    assert figures(job.folder / "ours.pickle") == figures(job.out)[:1]
     assert ours["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"] == settings
 
 

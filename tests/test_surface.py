@@ -55,7 +55,10 @@ def test_the_public_surface_is_the_listed_one():
 
 def test_the_stubs_match_the_native_module(tmp_path):
     (tmp_path / "allowed").write_text("memgauge._native.__all__")
-    command = [sys.executable, "-m", "mypy.stubtest", "--allowlist=allowed", "memgauge._native"]
+    # Reading torch's types would take half a minute.
+    (tmp_path / "mypy.ini").write_text("[mypy]\n[mypy-torch.*]\nfollow_imports = skip")
+    options = ["--allowlist=allowed", "--mypy-config-file=mypy.ini"]
+    command = [sys.executable, "-m", "mypy.stubtest", *options, "memgauge._native"]
     result = execute(command, cwd=tmp_path)
     assert result.returncode == 0, result.stdout
 

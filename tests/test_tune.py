@@ -152,7 +152,7 @@ def test_a_fragmented_failure_comes_with_advice_that_gets_past_it(gpu, tmp_path,
     with recorder, pytest.raises(torch.cuda.OutOfMemoryError):
         work()
     assert findings(tmp_path)[0].kind == "oom_fragmented"
-    (advice,) = memgauge.load(tmp_path).devices[-1].advice
+    (advice,) = memgauge.load(tmp_path).devices[0].advice
     variable = "PYTORCH_ALLOC_CONF" if source == "capture" else "PYTORCH_CUDA_ALLOC_CONF"
     assert advice.message.startswith(
         f"Try {variable}={advice.setting}. Replayed so, this run gets past"
@@ -175,7 +175,7 @@ def test_cache_that_is_stranded_on_a_side_stream(gpu, tmp_path):
             spike(900, gpu)
         for _ in range(10):
             spike(1000, gpu), session.step()
-    advice = memgauge.load(tmp_path).devices[-1].advice[0]
+    advice = memgauge.load(tmp_path).devices[0].advice[0]
     assert (advice.stream, advice.bytes) == (side.cuda_stream, 900 * MiB)
     assert "900 MiB of cache is stranded on stream" in cli("report", tmp_path).stdout
 

@@ -10,10 +10,14 @@ use super::layout::{ACCENT, BOLD, DIM, WIDTH, clean, clip, counted, number, pain
 const GROUP_SITES: usize = 3;
 
 /// The first `limit` holders, then one row for the rest, which are each called `noun`.
+///
+/// The short form, without blocks, counts the tiniest among the rest.
 pub fn holders(all: &[Holder], limit: usize, noun: &str, with_blocks: bool) -> String {
-    // A row for the rest would take the place of the one holder that it stands for.
-    let (shown, rest) = all.split_at(if all.len() <= limit + 1 { all.len() } else { limit });
     let (total, gateway) = (sum(all, |it| it.bytes), gateway(all));
+    let telling = all.iter().filter(|it| with_blocks || it.bytes >= total / 10_000).count();
+    let count = limit.min(telling.max(1));
+    // A row for the rest would take the place of the one holder that it stands for.
+    let (shown, rest) = all.split_at(if all.len() <= count + 1 { all.len() } else { count });
     let inner_rows: Vec<_> = shown.iter().map(|it| inner(it, total, limit, gateway)).collect();
     let files: Vec<_> = shown
         .iter()

@@ -127,9 +127,7 @@ impl Text<'_> {
             format!("  {}\n{}", paint(DIM, title), holders(all, limit, "site", false))
         };
         let Some(oom) = self.device.fatal_oom() else {
-            let DeviceReport { holders: all, peak_requested_bytes: peak, .. } = self.device;
-            let telling = all.iter().filter(|it| it.bytes >= peak / 10_000).count();
-            return holders(all, REPORT_HOLDERS.min(telling.max(1)), "site", false) + &self.kinds();
+            return holders(&self.device.holders, REPORT_HOLDERS, "site", false) + &self.kinds();
         };
         let live = format!("{} was live at the failure:", size::format(oom.requested_bytes));
         let title = match oom.cause {
