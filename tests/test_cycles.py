@@ -136,3 +136,28 @@ def test_in_a_snapshot_a_hundred_frees_at_once_are_recognised(gpu, tmp_path):
     (finding,) = (it for it in findings(tmp_path) if it.kind != "truncated")
     assert (finding.kind, finding.site.line) == ("cycle", line)
     assert finding.bytes == pytest.approx(400 * MiB, 0.05)
+
+
+def test_no_look_at_the_heap_touches_a_modules_c_state(job):
+    """On Python 3.12.1, a look at that of `_asyncio` makes the next full collection hang."""
+    job.write("""
+        import _asyncio, asyncio, gc, memgauge, types
+        iter(asyncio.new_event_loop().create_future())
+        asked, kept, state = set(), [], [_asyncio, types.ModuleType.__new__(types.ModuleType)]
+        def listen(event, arguments):
+            if event == "gc.get_referents":
+                asked.update(map(type, arguments[0]))
+        sys.addaudithook(listen)
+        with memgauge.Session("memgauge-out") as session:
+            for _ in range(10):
+                kept.append(spike(1))
+                loop = [spike(8)]
+                loop.append(loop)
+                del loop
+                gc.collect()
+                session.step()
+        assert types.FunctionType in asked and types.ModuleType not in asked
+    """).python()
+    said = " ".join(it["message"] for it in job.report()["findings"])
+    assert "`kept`, a list" in said
+    assert "`list[...] -> list`" in said

@@ -10,6 +10,7 @@ use pyo3::types::{PyList, PyType};
 
 use crate::classes::Sieve;
 use crate::recording::Recording;
+use crate::referents::Referents;
 
 /// The search goes breadth first, so what it leaves out is far from any variable.
 const MAX_OBJECTS: usize = 2_000_000;
@@ -50,7 +51,7 @@ impl HolderSearch {
         weigh: &Bound<'py, PyAny>,
     ) -> PyResult<Vec<Found<'py>>> {
         let gc = tensor_class.py().import("gc")?;
-        let (referents_of, is_tracked) = (gc.getattr("get_referents")?, gc.getattr("is_tracked")?);
+        let (referents, is_tracked) = (Referents::new(&gc)?, gc.getattr("is_tracked")?);
         let mut census = Census::default();
         census.nodes.extend(variables.iter().map(|it| (it.0 as u64, None)));
         let mut objects: Vec<_> = variables.into_iter().map(|it| it.1).collect();
@@ -63,7 +64,7 @@ impl HolderSearch {
         while let Some(node) = open.pop_front().or_else(|| last.next()) {
             let held = match node < count {
                 true => PyList::new(gc.py(), [&objects[node]])?,
-                false => referents_of.call1((&objects[node],))?.cast_into::<PyList>()?,
+                false => referents.of(&objects[node])?,
             };
             for each in held {
                 // What the collector does not track holds no tensor.

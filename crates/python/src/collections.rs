@@ -11,6 +11,8 @@ use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
+use crate::referents::Referents;
+
 /// How many loops of one look are put into words, and how many different ones are kept.
 const MAX_LOOPS: (usize, usize) = (64, 4);
 
@@ -156,8 +158,7 @@ fn find_garbage<'py>(
     generation: u8,
 ) -> PyResult<(Garbage, Vec<Bound<'py, PyAny>>)> {
     let py = gc.py();
-    let (count_of, referents_of) =
-        (py.import("sys")?.getattr("getrefcount")?, gc.getattr("get_referents")?);
+    let (count_of, referents) = (py.import("sys")?.getattr("getrefcount")?, Referents::new(gc)?);
     let mut objects = Vec::new();
     // The youngest first, before any list of ours is in it.
     for generation in 0..=generation {
@@ -170,11 +171,8 @@ fn find_garbage<'py>(
     let mut heap = Heap::default();
     for object in &objects {
         let count: i64 = count_of.call1((object,))?.extract()?;
-        let referents = referents_of.call1((object,))?.cast_into::<PyList>()?;
-        heap.push(
-            count - ours,
-            referents.iter().filter_map(|it| numbers.get(&it.as_ptr()).copied()),
-        );
+        let held = referents.of(object)?;
+        heap.push(count - ours, held.iter().filter_map(|it| numbers.get(&it.as_ptr()).copied()));
     }
     let garbage = heap.garbage();
     let objects = garbage.objects.iter().map(|&it| objects[it].clone()).collect();

@@ -11,6 +11,7 @@ mod inspect;
 mod monitor;
 mod proofs;
 mod recording;
+mod referents;
 mod schedule;
 mod windows;
 
