@@ -196,14 +196,37 @@ def test_a_collection_waits_for_the_capture_of_a_graph(gpu, tmp_path):
     cosmos.on_train_end()
 
 
+def wait_for_python_to_take_over(monkeypatch):
+    """From then on, a slow machine cannot pass for a job without steps."""
+    deadline = time.monotonic() + 60
+    while not gc.isenabled() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    monkeypatch.setattr("memgauge._gc.driver._PATIENCE", (600, 1))
+    return gc.isenabled()
+
+
 def test_python_takes_over_while_no_step_comes(tmp_path, monkeypatch):
-    monkeypatch.setattr("memgauge._gc.driver._PATIENCE", (0.5, 1))
+    monkeypatch.setattr("memgauge._gc.driver._PATIENCE", (0.2, 1))
     with memgauge.Session(tmp_path, gc=5) as session:
-        deadline = time.monotonic() + 60
-        while not gc.isenabled() and time.monotonic() < deadline:
-            time.sleep(0.01)
-        assert gc.isenabled()
+        assert wait_for_python_to_take_over(monkeypatch)
         session.step()
+        assert not gc.isenabled()
+
+
+def test_a_long_collection_does_not_leave_python_in_charge(tmp_path, monkeypatch):
+    class Slow:
+        def __del__(self):
+            outlasted.append(wait_for_python_to_take_over(monkeypatch))
+
+    outlasted = []
+    monkeypatch.setattr("memgauge._gc.driver._PATIENCE", (0.2, 1))
+    with memgauge.Session(tmp_path, gc=1) as session:
+        session.step()
+        slow = Slow()
+        slow.itself = slow
+        del slow
+        session.step()
+        assert outlasted == [True]
         assert not gc.isenabled()
 
 

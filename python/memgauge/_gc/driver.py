@@ -40,6 +40,7 @@ class Driver(_milestones.Listener):
         self._number, self._manual, self._has_frozen = 0, False, False
         self._last_step = time.monotonic()
         self._deadline = self._last_step + _PATIENCE[0]
+        self._deadline_lock = threading.RLock()
         self._roots = _Roots()
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="memgauge-gc", daemon=True).start()
@@ -96,10 +97,13 @@ class Driver(_milestones.Listener):
         self._has_frozen = False
         owner.release(self)
 
-    def _carry_out(self, step_seconds: float = 0) -> None:
-        patience = max(_PATIENCE[0], _PATIENCE[1] * step_seconds)
-        self._deadline = time.monotonic() + patience
+    def _hold_for_a_step(self, seconds: float) -> None:
+        with self._deadline_lock:
+            self._deadline = time.monotonic() + max(_PATIENCE[0], _PATIENCE[1] * seconds)
         self._hold()
+
+    def _carry_out(self, step_seconds: float = 0) -> None:
+        self._hold_for_a_step(step_seconds)
         with harmless("collect garbage"):
             while (order := self._schedule.due()) and not must_wait():
                 (deep, is_probe), start = order, time.perf_counter()
@@ -110,6 +114,9 @@ class Driver(_milestones.Listener):
                 self._schedule.done(int(pause * 1e6))
                 if self._plan.empty_cache and not is_probe:
                     empty_cache()
+                # Our own pause is no sign that steps have stopped. A finalizer may have closed us.
+                if self._is_in_charge():
+                    self._hold_for_a_step(step_seconds)
             return
         # Better Python's own collections than none.
         self.close()
@@ -125,8 +132,9 @@ class Driver(_milestones.Listener):
     def _watch(self) -> None:
         """A job may go on for hours between two steps, in an evaluation that tells us nothing."""
         while not self._closed.wait(max(self._deadline - time.monotonic(), _PATIENCE[0] / 10)):
-            if time.monotonic() >= self._deadline:
-                owner.release(self)
+            with self._deadline_lock:
+                if time.monotonic() >= self._deadline:
+                    owner.release(self)
 
 
 class _Roots:
