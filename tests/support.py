@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 from memgauge import _native
@@ -21,6 +22,14 @@ import os, signal, sys, time, torch
 def spike(mib, device="cpu"): return torch.empty(mib << 20, dtype=torch.uint8, device=device)
 def update(): torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).step()
 """
+
+
+def eventually(condition):
+    """Whether it comes true within a minute."""
+    deadline = time.monotonic() + 60
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return condition()
 
 
 def environment(**extra):

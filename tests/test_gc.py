@@ -3,14 +3,13 @@
 import contextlib
 import gc
 import os
-import time
 import weakref
 
 import memgauge
 import pytest
 import torch
 from memgauge import GcSchedule
-from support import MiB, inspect, kinds, report
+from support import MiB, eventually, inspect, kinds, report
 from training import spike, update
 
 
@@ -198,11 +197,9 @@ def test_a_collection_waits_for_the_capture_of_a_graph(gpu, tmp_path):
 
 def wait_for_python_to_take_over(monkeypatch):
     """From then on, a slow machine cannot pass for a job without steps."""
-    deadline = time.monotonic() + 60
-    while not gc.isenabled() and time.monotonic() < deadline:
-        time.sleep(0.01)
+    took_over = eventually(gc.isenabled)
     monkeypatch.setattr("memgauge._gc.driver._PATIENCE", (600, 1))
-    return gc.isenabled()
+    return took_over
 
 
 def test_python_takes_over_while_no_step_comes(tmp_path, monkeypatch):

@@ -4,14 +4,13 @@ import json
 import random
 import socket
 import stat
-import time
 from pathlib import Path
 
 import memgauge
 import pytest
 import torch
 from snapshots import save, training
-from support import MiB, cli, inspect, report
+from support import MiB, cli, eventually, inspect, report
 from training import spike
 from viewing import serving
 
@@ -96,9 +95,7 @@ def test_the_browser_gets_the_token_through_a_private_file(tmp_path):
     opener.chmod(0o755)
     env = {"PATH": str(tmp_path), "DISPLAY": ":9", "TMPDIR": str(tmp_path)}
     with serving(save(tmp_path / "a", training()), options=["--port=0"], env=env) as server:
-        deadline = time.monotonic() + 60
-        while not (tmp_path / "asked").exists() and time.monotonic() < deadline:
-            time.sleep(0.02)
+        assert eventually((tmp_path / "asked").exists)
         file = Path((tmp_path / "asked").read_text().strip())
         assert (stat.S_IMODE(file.stat().st_mode), server.url in file.read_text()) == (0o600, True)
         assert server.address.path.strip("/") not in str(file)

@@ -3,12 +3,11 @@
 import contextlib
 import os
 import signal
-import time
 
 import memgauge
 import pytest
 from memgauge import Window
-from support import MiB, report
+from support import MiB, eventually, report
 from training import entries, run_out, spike, spikes_in, update
 
 
@@ -107,9 +106,8 @@ def test_a_signal_dumps_and_the_jobs_own_handler_still_runs(device, tmp_path):
     with memgauge.Session(tmp_path, window=Window(signal=signal.SIGUSR2)):
         spike(3, device)
         os.kill(os.getpid(), signal.SIGUSR2)
-        path, deadline = tmp_path / "snapshots/rank0-step0-signal.pickle", time.monotonic() + 60
-        while not path.exists() and time.monotonic() < deadline:
-            time.sleep(0.02)
+        path = tmp_path / "snapshots/rank0-step0-signal.pickle"
+        eventually(path.exists)
     os.kill(os.getpid(), signal.SIGUSR2)
     signal.signal(signal.SIGUSR2, before)
     assert (spikes_in(path), heard) == ([3], [1, 1])
