@@ -67,7 +67,7 @@ impl<'a> Sites<'a> {
         let mut best = (Owner::Nobody, [None; 2]);
         for id in self.trace.stacks.walk(stack) {
             let owner = self.owner(id);
-            if owner > best.0 {
+            if owner > best.0 && !only_passes_on(self.trace.stacks.frame(id)) {
                 best = (owner, [Some(id), best.1[0]]);
             }
         }
@@ -98,6 +98,12 @@ impl<'a> Sites<'a> {
     pub fn site(&mut self, stack: StackId) -> Option<Site> {
         self.frames(stack)[0].map(|frame| self.describe(frame))
     }
+}
+
+/// Under a default device every call of torch goes through this frame, so it tells none apart.
+fn only_passes_on(frame: FrameView<'_>) -> bool {
+    frame.name.ends_with("__torch_function__")
+        && frame.file.replace('\\', "/").ends_with("torch/utils/_device.py")
 }
 
 /// A snapshot may come from any machine, so this goes mostly by the look of the path.
@@ -184,6 +190,22 @@ mod tests {
             let frame = FrameView::python(file, "f", 1);
             assert_eq!(owner(frame, &["/opt/vendored".into()]), expected, "{file}");
         }
+    }
+
+    #[test]
+    fn the_wrapper_of_a_default_device_is_passed_over() {
+        let mut trace = Trace::default();
+        let [wrapper, linear, user] = [
+            ("/v/site-packages/torch/utils/_device.py", "__torch_function__"),
+            ("/v/site-packages/torch/nn/modules/linear.py", "forward"),
+            ("train.py", "main"),
+        ]
+        .map(|(file, name)| trace.stacks.intern(FrameView::python(file, name, 1)));
+        let through_a_layer = trace.stacks.stack_of([wrapper, linear, user].into_iter());
+        let direct = trace.stacks.stack_of([wrapper, user].into_iter());
+        let mut sites = Sites::new(&trace, false);
+        assert_eq!(sites.frames(through_a_layer), [Some(user), Some(linear)]);
+        assert_eq!(sites.frames(direct), [Some(user), None]);
     }
 
     #[test]
