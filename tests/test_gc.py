@@ -1,6 +1,7 @@
 """The collector's schedule, with real heaps and real data-loader workers."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import weakref
@@ -116,6 +117,13 @@ def resident():
         return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+@pytest.fixture
+def trimmed_heap():
+    """Garbage that fills the resident holes left by earlier tests would not count as growth."""
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+@pytest.mark.usefixtures("trimmed_heap")
 @pytest.mark.parametrize("every", ["auto", 50])
 @pytest.mark.parametrize("load", ["tensor", "bytes"])
 def test_a_large_cyclic_state_every_five_steps_stays_within_the_budget(
@@ -131,6 +139,29 @@ def test_a_large_cyclic_state_every_five_steps_stays_within_the_budget(
     assert most <= 2
 
 
+def test_garbage_that_fills_resident_holes_leaves_the_growth_within_the_budget(job):
+    result = job.write("""
+        import memgauge
+        def resident():
+            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        schedule, sizes = memgauge.GcSchedule(50, budget="250MB"), []
+        with memgauge.Session("memgauge-out", gc=schedule) as session:
+            hole = b"x" * 130_000_000
+            del hole
+            for step in range(1, 61):
+                if step % 5 == 0:
+                    loop = [b"x" * 100_000_000]
+                    loop.append(loop)
+                    del loop
+                session.step()
+                sizes.append(resident())
+        print(sizes[4] - sizes[0], max(sizes) - sizes[0])
+    """).python(env={"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)})
+    by_the_first, at_most = map(int, result.stdout.split())
+    assert by_the_first < 50_000_000 < at_most < 250_000_000
+
+
+@pytest.mark.usefixtures("trimmed_heap")
 @pytest.mark.parametrize("load", ["tensor", "bytes"])
 def test_auto_bounds_the_garbage_of_two_thousand_steps(tmp_path, load):
     most = before = resident()

@@ -2,9 +2,7 @@
 
 import collections
 import gc
-import os
 import pickle
-import time
 import types
 import weakref
 
@@ -275,28 +273,29 @@ def test_a_healthy_job_has_no_leak_and_no_cycle(device, tmp_path, job):
         assert (answer.findings, answer.conclusive) == ((), True), path
 
 
-class Strings(torch.utils.data.Dataset):
-    def __init__(self):
-        self.items = [f"{number:0100}" for number in range(1_000_000)]
-
-    def __len__(self):
-        return 100
-
-    def __getitem__(self, index):
-        start = index // 2 * 20_000
-        return sum(len(it) for it in self.items[start : start + 20_000])
-
-
-def test_workers_that_copy_a_list_by_walking_it_are_named(tmp_path):
-    loader = torch.utils.data.DataLoader(
-        Strings(), None, num_workers=2, multiprocessing_context="fork"
-    )
-    with memgauge.Session(tmp_path) as session:
-        for _ in loader:
-            time.sleep(0.08)
-            session.step()
-    (finding,) = findings(tmp_path, "host_growth")
-    assert finding.message.startswith(f"The 2 data-loader workers of process {os.getpid()} grew")
+def test_workers_that_copy_a_list_by_walking_it_are_named(job):
+    result = job.write("""
+        import memgauge
+        items = [f"{number:0100}" for number in range(1_200_000)]
+        class Strings(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                for start in range(0, len(items), 200_000):
+                    yield sum(map(len, items[start : start + 200_000]))
+        loader = torch.utils.data.DataLoader(
+            Strings(), None, num_workers=2, prefetch_factor=1, multiprocessing_context="fork"
+        )
+        # It walks on with each reading, as those come more seldom on a busy machine.
+        with memgauge.Session("memgauge-out") as session:
+            batches, last = iter(loader), 0
+            for _ in range(6):
+                while (reading := session.step()["memory/host_workers_mem"]) == last:
+                    time.sleep(0.02)
+                last, _, _ = reading, next(batches), next(batches)
+        print(os.getpid())
+    """).python()
+    (finding,) = findings(job.out, "host_growth")
+    pid = int(result.stdout)
+    assert finding.message.startswith(f"The 2 data-loader workers of process {pid} grew")
     assert "(PSS)" in finding.message
     assert "of a limit of" in finding.message
     assert 100 * MiB < finding.bytes < 350 * MiB
