@@ -97,11 +97,44 @@ def test_a_list_that_belongs_to_a_class(tmp_path):
     class Logger:
         history = []  # noqa: RUF012
 
+    gc.collect()
     with memgauge.Session(tmp_path) as session:
         for _ in range(STEPS):
             Logger.history.append(torch.ones(1000))
             session.step()
     assert memgauge.load(tmp_path).leaks().leaks[0].holder.startswith("`Logger.history`, a list")
+
+
+@pytest.mark.parametrize("at", [2, 4])
+def test_a_fall_in_memory_does_not_hide_the_holder(tmp_path, at):
+    gc.collect()
+    with memgauge.Session(tmp_path) as session:
+        left_by_set_up, kept = [torch.ones(1000) for _ in range(100)], []
+        for step in range(1, STEPS + 1):
+            kept.append(torch.ones(1000))
+            if step == at:
+                left_by_set_up.clear()
+            session.step()
+    (leak,) = memgauge.load(tmp_path).leaks().leaks
+    assert str(leak.holder).startswith("`kept`, a list")
+
+
+@pytest.mark.parametrize(
+    ("marks", "every", "leaks"), [(False, 1000, 0), (True, 1000, 1), (False, 100, 1)]
+)
+def test_three_blocks_in_thousands_of_guessed_steps_are_no_verdict(tmp_path, marks, every, leaks):
+    """Three threads that each wait with a block in hand leave the same trace."""
+    kept = []
+    with memgauge.Session(tmp_path) as session:
+        for number in range(1, 3100):
+            block = torch.empty(7000)
+            if number % every == 0:
+                kept.append(block)
+            del block
+            if marks:
+                session.step()
+    answer = memgauge.load(tmp_path).leaks()
+    assert (len(answer.leaks), answer.conclusive) == (leaks, bool(leaks))
 
 
 def test_the_look_keeps_no_tensor_alive(tmp_path):

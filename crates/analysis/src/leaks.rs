@@ -19,6 +19,10 @@ const MIN_GAINS: usize = 3;
 /// And so many where one block is replaced by a larger, as batches sorted by length do that too.
 const MIN_REPLACEMENTS: usize = 12;
 
+/// And so many where the steps are guessed, and fewer than one in `RARE` of a stack's blocks stay.
+const MIN_RARE_GAINS: usize = 12;
+const RARE: usize = 100;
+
 /// What `memgauge leaks` says.
 #[derive(Debug, Clone, Serialize)]
 pub struct Leaks {
@@ -130,8 +134,9 @@ pub fn find(
         }
     }
     let growing = spans.into_iter().filter(|it| !garbage.contains(&it.0));
-    let growing: Vec<_> =
+    let mut growing: Vec<_> =
         growing.filter_map(|(stack, it)| Some((stack, growth(&it, &numbers)?))).collect();
+    let unsure = view.marks.inferred && drop_blocks_in_flight(&mut growing, &view.lives);
 
     let mut by_site = BTreeMap::<_, (u64, f64)>::new();
     for (stack, growth) in growing.iter().filter(|it| it.1.gains >= MIN_GAINS) {
@@ -178,9 +183,28 @@ pub fn find(
         3 if leaks.is_empty() && !growing.is_empty() => {
             Some(format!("Memory grew in steps 2 and 3, which is too few to tell a leak from a warm-up. {how}"))
         }
+        _ if unsure && leaks.is_empty() => Some(
+            "A few of a line's many blocks are still live, too few to tell a leak from work in flight. \
+             Record for longer, or mark the steps with session.step().".into(),
+        ),
         _ => None,
     };
     DeviceLeaks { leaks, steps, steps_inferred: view.marks.inferred, doubt }
+}
+
+/// Threads that each wait with a block in hand look like a rare leak. Says whether it dropped any.
+fn drop_blocks_in_flight(growing: &mut Vec<(StackId, Growth)>, lives: &[Life]) -> bool {
+    let few = growing.iter().filter(|it| (MIN_GAINS..MIN_RARE_GAINS).contains(&it.1.gains));
+    let mut blocks: HashMap<_, usize> = few.map(|it| (it.0, 0)).collect();
+    if blocks.is_empty() {
+        return false;
+    }
+    for life in lives {
+        blocks.entry(life.stack).and_modify(|it| *it += 1);
+    }
+    let count = growing.len();
+    growing.retain(|(stack, growth)| blocks.get(stack).is_none_or(|&it| it <= growth.gains * RARE));
+    growing.len() < count
 }
 
 /// For a site, who holds its blocks. Those of a graph have no tensor that could be labelled.

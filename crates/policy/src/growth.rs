@@ -21,14 +21,28 @@ struct Rises {
     /// The record, and the one before it.
     highs: Option<(i64, i64)>,
     count: u32,
+    latest: i64,
+    /// How often it has fallen, and risen since.
+    falls: u32,
+    climb: u32,
 }
 
 impl Rises {
     /// Whether `value` is a record.
     fn note(&mut self, value: i64) -> bool {
+        let latest = self.highs.map_or(value, |_| self.latest);
         let (high, before) = *self.highs.get_or_insert((value, value));
+        self.latest = value;
+        if value < latest {
+            (self.falls, self.climb) = (self.falls.saturating_add(1), 0);
+        }
+        self.climb = self.climb.saturating_add(u32::from(value > latest));
         if value > high {
             (self.highs, self.count) = (Some((value, high)), self.count + 1);
+        } else if value > latest && self.climb >= self.falls.saturating_add(2) {
+            // A record from before a rare fall, as when set-up's garbage is freed, no longer stands.
+            (self.highs, self.count) = (Some((value, latest)), self.climb);
+            return true;
         } else if value <= before {
             self.count = 0;
         }
@@ -195,6 +209,15 @@ mod tests {
         assert_eq!(orders(|step| step as i64 / 100), [200, 400]);
         assert_eq!(orders(|step| step.min(2) as i64), [0; 0]);
         assert_eq!(orders(|step| (step % 2 * step) as i64), [0; 0]);
+    }
+
+    #[test]
+    fn a_climb_after_one_fall_gets_a_look_and_noise_below_the_record_does_not() {
+        let falling_at = |at| move |step| step as i64 - if step < at { 0 } else { 9000 };
+        assert_eq!(orders(falling_at(2))[..2], [5, 7]);
+        assert_eq!(orders(falling_at(4))[..2], [3, 8]);
+        let sawtooth = |step| if step < 20 { 9000 - step as i64 } else { step as i64 % 10 };
+        assert_eq!(orders(sawtooth), [0; 0]);
     }
 
     #[test]
