@@ -227,7 +227,10 @@ def llm(device, lengths=(32,) * 12, checkpointing=False):
 
 
 def ragged(device):
-    llm(device, [8 + step * step * 7 % 53 for step in range(24)] + [61, 70, 80, 90])
+    # With oneDNN the process really grows, by a cached kernel for each shape.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.backends.mkldnn, "enabled", False)
+        llm(device, [8 + step * step * 7 % 53 for step in range(24)] + [61, 70, 80, 90])
 
 
 def checkpointed(device):
@@ -347,6 +350,7 @@ def test_a_process_that_piles_up_python_objects_is_named(job):
     """).python()
     (finding,) = findings(job.out, "host_growth")
     assert finding.message.startswith("Apart from its tensors, process")
+    assert "If it is Python objects" in finding.message
 
 
 def test_of_the_real_snapshots_only_those_of_a_leaking_demo_have_a_leak(corpus):

@@ -71,7 +71,8 @@ pub fn find(trace: &Trace) -> Vec<Finding> {
         finding(
             format!("Apart from its tensors, process {pid}"),
             it,
-            "Python objects are piling up; tracemalloc can say where.",
+            "If it is Python objects, tracemalloc can say where. If not, it may be a native library's \
+             cache, such as oneDNN's, which keeps a CPU kernel for each new shape.",
         )
     });
     of_workers.into_iter().chain(of_process).collect()
