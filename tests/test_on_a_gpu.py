@@ -7,7 +7,7 @@ from support import ROOT, cli
 
 
 def test_on_a_gpu(tmp_path):
-    tests = (ROOT / "tests").glob("test_*.py")
+    tests = sorted((ROOT / "tests").glob("test_*.py"))
     files = [it for it in tests if re.search(r"def test\w+\([^)]*\b(device|gpu)\b", it.read_text())]
     # With `-E`, nothing records or guards the process.
     pytest = [sys.executable, "-E", "-m", "pytest", "-q", f"--basetemp={tmp_path}/t", *files]
