@@ -134,15 +134,17 @@ def play(folder, monkeypatch, rank, stage, tokens):
 
 
 def test_the_rank_step_and_site_of_four_times_the_tokens_are_named(tmp_path, monkeypatch):
+    # Or an earlier test's dead optimizer would be counted.
+    gc.collect()
     for rank in range(6):
         tokens = [100, 100, 400 if rank == 4 else 100, 100, 100]
         line = play(tmp_path, monkeypatch, rank, None, tokens)
     (finding,) = (it for it in findings(tmp_path) if it.kind != "gc_stall")
     assert (finding.kind, finding.rank, finding.site.line) == ("imbalance", 4, line)
     assert (finding.bytes, "in step 3" in finding.message) == (300 * MiB, True)
-    # Adam's state first appears in step 1, and is in the peak. Other tests' may be alive too.
+    # Adam's state first appears in step 1, and is in the peak.
     kinds = {it.name: it.bytes for it in memgauge.load(tmp_path).devices[0].kinds}
-    assert kinds["optimizer_state"] // MiB == 8
+    assert kinds["optimizer_state"] == 8 * MiB + 4
 
 
 def test_the_worst_rank_is_named_and_stages_are_not_compared_with_each_other(tmp_path, monkeypatch):

@@ -125,10 +125,10 @@ def test_host_memory_counts_the_loaders_workers_apart(tmp_path):
         before = session.step()
         batches = iter(torch.utils.data.DataLoader(Hoarding(), num_workers=2))
         next(batches), next(batches)
-        # More than one hoard. Our share of torch's libraries moves with what else is running.
-        metrics = until(session, lambda it: min(growth(it), it["memory/host_workers_mem"]) > 0.6)
+        metrics = until(session, lambda it: growth(it) > 0.75)
         del batches
     assert before["memory/host_workers_mem"] == 0
+    assert metrics["memory/host_workers_mem"] > 0.7
     assert growth(metrics) == pytest.approx(0.84, abs=0.4)
     free = metrics["memory/host_limit_mem"] - metrics["memory/host_used_mem"]
     assert 0 < metrics["memory/headroom_mem"] == pytest.approx(free, abs=0.02)

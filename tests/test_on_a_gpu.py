@@ -12,6 +12,6 @@ def test_on_a_gpu(tmp_path):
     # With `-E`, nothing records or guards the process.
     pytest = [sys.executable, "-E", "-m", "pytest", "-q", f"--basetemp={tmp_path}/t", *files]
     options = ["--gpu=h100", "--capacity=8GiB", "--overhead=500MiB", "--devices=2"]
-    result = cli("dry-run", *options, f"--out={tmp_path}", "--", *pytest, timeout=1200)
+    result = cli("dry-run", *options, f"--out={tmp_path}", "--", *pytest, timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr
     assert " passed" in result.stdout
