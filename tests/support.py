@@ -21,6 +21,7 @@ PRELUDE = """\
 import os, signal, sys, time, torch
 def spike(mib, device="cpu"): return torch.empty(mib << 20, dtype=torch.uint8, device=device)
 def update(): torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).step()
+def resident(): return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 """
 
 

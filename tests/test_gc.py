@@ -142,8 +142,6 @@ def test_a_large_cyclic_state_every_five_steps_stays_within_the_budget(
 def test_garbage_that_fills_resident_holes_leaves_the_growth_within_the_budget(job):
     result = job.write("""
         import memgauge
-        def resident():
-            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         schedule, sizes = memgauge.GcSchedule(50, budget="250MB"), []
         with memgauge.Session("memgauge-out", gc=schedule) as session:
             hole = b"x" * 130_000_000

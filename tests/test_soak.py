@@ -14,8 +14,6 @@ def test_a_long_run_has_flat_memory_and_keeps_its_cap(job):
         import json, memgauge, random
         def use(size):
             return torch.empty(size).dim()
-        def resident():
-            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         sizes, memory, disk = random.Random(0).choices(range(1, 30_000), k=100_003), [], 0
         with memgauge.Session("memgauge-out", max_size={cap}) as session:
             for step in range({steps}):
