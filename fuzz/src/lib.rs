@@ -3,7 +3,7 @@
 use std::io::{Read, sink};
 
 use memgauge_analysis::explore::{Axis, Explorer, Filter, Stacking, Target};
-use memgauge_analysis::{Detail, Grouping, Limits, Metric, Run, Summary};
+use memgauge_analysis::{Detail, Grouping, Limits, Metric, Run, RunFile, Summary};
 use memgauge_export::{html, perfetto, speedscope};
 use memgauge_trace::{Trace, capture};
 
@@ -42,7 +42,7 @@ pub fn capture(data: &[u8]) {
         let checksum = crc32fast::hash(&file[..28]);
         file[28..32].copy_from_slice(&checksum.to_le_bytes());
     }
-    if let Ok(trace) = capture::read(&file[..], false) {
+    if let Ok(trace) = capture::read(&file[..], |_| Default::default()) {
         examine(trace);
     }
 }
@@ -53,6 +53,7 @@ pub fn records(data: &[u8]) {
     let ending = memgauge_trace::Ending::Abrupt;
     let info = memgauge_trace::CaptureInfo {
         metadata: Default::default(),
+        exits: Default::default(),
         ending,
         capped: false,
         damaged: false,
@@ -79,8 +80,9 @@ pub fn text(data: &[u8]) {
 
 /// Asks every question of a trace.
 fn examine(trace: Trace) {
-    let mut run = Run::default();
-    run.add("a".into(), 0, true, Summary::of(&trace, Detail { code: false, steps: true }));
+    let summary = Summary::of(&trace, Detail { code: false, steps: true });
+    let file = RunFile { path: "a".into(), rank: 0, rank_is_known: true, summary };
+    let run = Run::new(vec![file], true);
     let report = run.report();
     _ = (run.peak(Grouping::File), run.leaks(), run.diff(&run), run.heat(Metric::Duration));
     run.check(Limits {

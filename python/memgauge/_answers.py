@@ -62,11 +62,12 @@ class Advice:
 
 @dataclass(frozen=True, kw_only=True)
 class Fit:
-    """The verdict of a dry run. `fits` is None if the job stopped for another reason."""
+    """The verdict of a dry run. `fits` is None if the job failed for another reason."""
 
     fits: bool | None
     overhead_bytes: int
     spare_bytes: int
+    saw_forward_pass: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,8 +168,13 @@ class _Answer:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Report(_Answer):
-    """What `memgauge report` says. Printing it gives the command's text."""
+    """What `memgauge report` says. Printing it gives the command's text.
 
+    `outcome` is "running", "finished", "stopped" (by `--steps`), "failed", "killed" or "unknown".
+    """
+
+    outcome: str
+    outcome_message: str | None
     devices: tuple[DeviceReport, ...]
     findings: tuple[Finding, ...]
     gc: GcPauses | None

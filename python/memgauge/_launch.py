@@ -84,7 +84,7 @@ class Follower(_milestones.Listener):
     def _end_at_limit(self, step: int, manual: bool) -> None:
         if self._recording is not None and step >= self._launch.steps:
             self._ended = True
-            recorder.close(self._recording, "step_limit")
+            recorder.close(self._recording, "step_limit", ends_process=True)
             # As an ordinary exit, so that the job's `finally` blocks and `atexit` handlers run.
             raise SystemExit(0)
 

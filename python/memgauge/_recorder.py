@@ -48,7 +48,7 @@ class Recording:
     def release(self, error: BaseException | None = None) -> None:
         self.users -= 1
         if self.users <= 0:
-            recorder.close(self, _outcome(error))
+            recorder.close(self, _outcome(error), _exit_code(error))
 
 
 class Recorder(_milestones.Listener):
@@ -84,7 +84,7 @@ class Recorder(_milestones.Listener):
         `fresh` says that torch has only just been imported, so there are no tensors to look for.
         """
         with self._lock:
-            folder = Path(os.path.realpath(folder))
+            folder = _native.real_path(folder)
             recording = next((it for it in self._recordings if it.folder == folder), None)
             if recording is None:
                 facts = _facts(size_cap, launch or _own_launch())
@@ -129,7 +129,13 @@ class Recorder(_milestones.Listener):
         """False in a forked child, for those of its parent."""
         return recording in self._recordings
 
-    def close(self, recording: Recording, outcome: _native._Outcome) -> None:
+    def close(
+        self,
+        recording: Recording,
+        outcome: _native._Outcome,
+        exit_code: int = 0,
+        ends_process: bool = False,
+    ) -> None:
         with self._lock:
             if not self.is_open(recording):
                 return
@@ -145,7 +151,7 @@ class Recorder(_milestones.Listener):
             self.gc_listener.set_looks(any(it.wants_cycles for it in self._recordings))
             if not self._recordings:
                 self._unhook()
-        recording.handle.stop(outcome)
+        recording.handle.stop(outcome, exit_code, ends_process)
 
     def catch_up(self, thorough: bool = True) -> None:
         """Brings in the events that are not heard as they happen."""
@@ -225,15 +231,14 @@ class Recorder(_milestones.Listener):
             gc.callbacks.remove(self.gc_listener)
 
     def _close_all(self) -> None:
-        # Python leaves an uncaught exception here before it runs `atexit`.
-        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        error = _uncaught_exception()
         try:
             for finish in self.at_exit[::-1]:
                 with harmless("finish recording"):
                     finish(error)
             for recording in self._recordings:
                 with harmless("close the capture"):
-                    self.close(recording, _outcome(error))
+                    self.close(recording, _outcome(error), _exit_code(error), ends_process=True)
         finally:
             _native.shut_down()
 
@@ -251,6 +256,21 @@ def _outcome(error: BaseException | None) -> _native._Outcome:
     if isinstance(error, KeyboardInterrupt):
         return "interrupted"
     return "finished" if error is None or isinstance(error, SystemExit) else "raised"
+
+
+def _exit_code(error: BaseException | None) -> int:
+    """The code that Python exits with if `error` is a `SystemExit`, and otherwise 0."""
+    if not isinstance(error, SystemExit) or error.code is None:
+        return 0
+    return error.code % 256 if isinstance(error.code, int) else 1
+
+
+def _uncaught_exception() -> BaseException | None:
+    """The exception that is ending the process, if Python tells."""
+    if multiprocessing.parent_process() is not None and (in_flight := sys.exc_info()[1]):
+        # `multiprocessing` calls us from a `finally` block.
+        return in_flight
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
 def _own_launch() -> str:

@@ -15,7 +15,8 @@ class Window:
 
     Steps count from 1, and with no `last` the window ends with the session. Only `ranks` keep its
     events and write snapshots; by default all do. A snapshot holds the latest `max_events` events,
-    or with None all of them. `signal`, such as `signal.SIGUSR1`, asks for one at any time.
+    or with None all of them. `signal`, such as `signal.SIGUSR2`, asks for one at any time. Avoid
+    SIGUSR1: under Slurm, Lightning takes it as the order to requeue the job.
     """
 
     first: int = 1

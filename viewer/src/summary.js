@@ -22,6 +22,8 @@ export function showSummary(run, device) {
   byId("live").hidden = !run.running;
   fill(byId("headline"), device?.headline ?? "No memory was recorded.");
   byId("headline").classList.toggle("failed", device?.failed ?? false);
+  fill(byId("outcome"), run.outcome_message ?? "");
+  byId("outcome").classList.toggle("failed", ["failed", "killed"].includes(run.outcome));
   const figure = (/** @type {string[]} */ [label, value]) =>
     make("div", "", make("dt", "", label), make("dd", "", value));
   fill(byId("figures"), ...(device?.figures ?? []).map(figure));

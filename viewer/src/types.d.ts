@@ -38,6 +38,8 @@ interface Run {
   version: number;
   title: string;
   running: boolean;
+  outcome: "running" | "finished" | "stopped" | "failed" | "killed" | "unknown";
+  outcome_message: string | null;
   ranks: number;
   lead: number | null;
   devices: Device[];

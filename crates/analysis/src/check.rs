@@ -3,7 +3,7 @@
 use memgauge_policy::size::format;
 use serde::Serialize;
 
-use crate::{DeviceReport, FindingKind, Run, SCHEMA, Unreadable};
+use crate::{DeviceReport, FindingKind, Outcome, Run, SCHEMA, Unreadable};
 
 /// What a run must keep to.
 #[derive(Debug, Clone, Copy, Default)]
@@ -34,7 +34,7 @@ pub struct Check {
 /// One check.
 #[derive(Debug, Clone, Serialize)]
 pub struct Verdict {
-    /// `completed`, `max_peak`, `max_reserved`, `baseline` or `no_leaks`.
+    /// `completed`, `max_peak`, `max_reserved`, `baseline`, `no_leaks` or `readable`.
     pub name: &'static str,
     /// `None` if there is too little to go on.
     pub passed: Option<bool>,
@@ -59,6 +59,13 @@ impl Run {
         checks
             .extend(limits.baseline.map(|(baseline, tolerance)| self.against(baseline, tolerance)));
         checks.extend(limits.no_leaks.then(|| self.leak_free()));
+        // A rank that cannot be read might be the one over the limit.
+        let runs = [self].into_iter().chain(limits.baseline.map(|(baseline, _)| baseline));
+        checks.extend(runs.flat_map(|run| &run.unreadable).next().map(|file| Verdict {
+            name: "readable",
+            passed: None,
+            message: format!("{} cannot be read, and may hold part of the run.", file.path),
+        }));
         let passed = match checks.iter().any(|it| it.passed == Some(false)) {
             true => Some(false),
             false => checks.iter().all(|it| it.passed.is_some()).then_some(true),
@@ -69,15 +76,24 @@ impl Run {
     /// The peak of a job that died says nothing of what it needs.
     fn completed(&self) -> Verdict {
         let oom = self.devices().find_map(|it| Some((it, it.fatal_oom()?)));
-        let killed = self.findings().into_iter().find(|it| it.kind == FindingKind::Killed);
-        let (passed, message) = match (oom, killed) {
+        let ending = self.end.message();
+        let (passed, message) = match (oom, ending) {
             (Some((device, oom)), _) => {
                 (Some(false), format!("{} ran out of memory. {}", name(device), oom.message))
             }
-            (_, Some(killed)) => (Some(false), killed.message),
-            _ if self.has_raised() => (Some(false), "The job ended with an exception.".into()),
+            (_, Some(ending)) if self.end.outcome.is_failure() => (Some(false), ending),
             _ if self.worst().is_none() => (None, "No memory was recorded.".into()),
-            _ => (Some(true), "The job did not run out of memory.".into()),
+            (_, Some(ending))
+                if matches!(self.end.outcome, Outcome::Running | Outcome::Unknown) =>
+            {
+                (None, ending)
+            }
+            _ if !self.end.is_recorded_to_the_end => (
+                None,
+                "The recording ends before the job did, so a later peak may be missing.".into(),
+            ),
+            (_, Some(ending)) => (Some(true), format!("{ending} It did not run out of memory.")),
+            (_, None) => (Some(true), "The job did not run out of memory.".into()),
         };
         Verdict { name: "completed", passed, message }
     }

@@ -1,10 +1,11 @@
 //! Says what a trace does not know, and why.
 
 use memgauge_policy::size;
-use memgauge_trace::{CaptureInfo, DeviceTrace, Ending, Outcome, Start, Trace, fact};
+use memgauge_trace::{CaptureInfo, DeviceTrace, Ending, Exit, Outcome, Start, Trace, fact};
 
 use crate::holders::Holder;
-use crate::{Finding, FindingKind, source};
+use crate::outcome_message::{after_steps, describe};
+use crate::{Finding, FindingKind, Site, source};
 
 /// What is missing: as findings where history was lost, and as notes where it was never recorded.
 #[derive(Debug, Default)]
@@ -65,27 +66,21 @@ impl Gaps {
         let mut gaps = Self { findings: Vec::new(), notes: info.metadata.missing.clone() };
         let notes = trace.facts.iter().filter(|((_, key), _)| key.starts_with(fact::NOTE_PREFIX));
         gaps.notes.extend(notes.map(|(_, note)| note.clone()));
-        let place = match trace.steps.count() {
-            0 => "before any step had finished".to_owned(),
-            steps => format!("after step {steps}"),
-        };
+        let place = after_steps(trace.steps.count());
         match info.ending {
-            Ending::Closed(Outcome::Finished) => {}
-            Ending::Closed(Outcome::Raised) => {
-                gaps.notes.push(format!("The job raised an exception {place}."));
-            }
-            Ending::Closed(Outcome::Interrupted) => {
-                gaps.notes.push(format!("The job was interrupted {place}."));
-            }
             Ending::Closed(Outcome::GaveUp) => gaps.truncated(None, format!(
                 "The capture ended early, {place}: the recorder had to stop, and its warning says why. \
                  The job went on unrecorded."
             )),
-            Ending::Closed(Outcome::StepLimit) => {
-                gaps.notes.push(format!("The job was stopped {place}; --steps sets when."));
-            }
-            Ending::Running => gaps.notes.push("The job is still running; this is its state so far.".into()),
+            // These are the job's outcome, and nothing is missing.
+            Ending::Closed(_) | Ending::Running => {}
+            Ending::Abrupt if info.exits.process == Exit::Code(0) => {}
             Ending::Abrupt => gaps.findings.push(killed(info, &place, at_end())),
+            Ending::Unfinished => gaps.truncated(None, format!(
+                "The capture ended early, {place}: this file is a copy of one that was not closed. \
+                 Either it was copied or compressed while the job ran, or the job had been killed.{}",
+                held_at_end(at_end()).2,
+            )),
             Ending::WriteFailed => gaps.truncated(None, format!(
                 "The capture ended early, {place}: it could no longer be written, as on a full disk. \
                  The job went on unrecorded."
@@ -124,21 +119,28 @@ impl Gaps {
 }
 
 fn killed(info: &CaptureInfo, place: &str, at_end: Option<(u64, Option<Holder>)>) -> Finding {
-    let (bytes, holder) = at_end.map_or((None, None), |(bytes, holder)| (Some(bytes), holder));
-    let mut message = format!(
-        "Process {} ended abruptly {place}: it was killed, as by the kernel's OOM killer, a \
-         scheduler or its parent, or it crashed or called os._exit.",
-        info.metadata.pid,
-    );
-    if let Some(bytes) = bytes {
-        message += &format!(" Its tensors held {} then.", size::format(bytes));
+    let how = match info.exits.process {
+        Exit::Code(code) => format!("it called os._exit({code}), or a library exited for it"),
+        exit @ Exit::Signal(_) => format!("it {}", describe(exit)),
+        Exit::NotSeen | Exit::Gone => "it was killed, as by the kernel's OOM killer, a scheduler \
+                                       or its parent, or it crashed or called os._exit"
+            .to_owned(),
+    };
+    let (bytes, site, held) = held_at_end(at_end);
+    let mut message = format!("Process {} ended abruptly {place}: {how}.{held}", info.metadata.pid);
+    if info.exits.process == Exit::NotSeen && !source::is_local(&info.metadata) {
+        message += " Nobody saw it end, so it may only be suspended, or cut off from this disk.";
     }
-    if let Some(site) = holder.as_ref().and_then(|it| it.site.as_ref()) {
+    Finding::new(FindingKind::Killed, bytes, site, message)
+}
+
+/// The bytes that were live at the end, their largest site, and sentences that say both.
+fn held_at_end(at_end: Option<(u64, Option<Holder>)>) -> (Option<u64>, Option<Site>, String) {
+    let Some((bytes, holder)) = at_end else { return Default::default() };
+    let site = holder.and_then(|it| it.site);
+    let mut message = format!(" Its tensors held {} then.", size::format(bytes));
+    if let Some(site) = &site {
         message += &format!(" The most came from {}.", site.place());
     }
-    if !source::is_local(&info.metadata) {
-        message +=
-            " If this file system does not share locks between machines, it may be running still.";
-    }
-    Finding::new(FindingKind::Killed, bytes, holder.and_then(|it| it.site), message)
+    (Some(bytes), site, message)
 }

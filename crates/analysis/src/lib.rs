@@ -20,6 +20,8 @@ mod lives;
 mod marks;
 mod meaning;
 mod oom;
+mod outcome;
+mod outcome_message;
 mod pauses;
 mod report;
 mod retries;
@@ -39,12 +41,13 @@ pub use heat::{Heat, HeatRow, Metric};
 pub use holders::{Attribution, Grouping, Holder};
 pub use kinds::Kind;
 pub use leaks::{Leak, Leaks};
+pub use outcome::{JobEnd, Outcome};
 pub use pauses::{GcPauses, RankPauses};
 pub use report::{
     DevicePeak, DeviceReport, FileReport, Finding, FindingKind, Fit, Oom, Peak, Report, SCHEMA,
     Unreadable,
 };
-pub use run::Run;
+pub use run::{Run, RunFile};
 pub use site::Site;
 pub use summary::{Detail, Summary};
 pub use tune::{Candidate, Match, Tune, TuneError, tune};

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use memgauge_trace::Device;
 use serde::Serialize;
 
-use crate::{Advice, GcPauses, Grouping, Holder, Site};
+use crate::{Advice, GcPauses, Grouping, Holder, Outcome, Site};
 
 /// The version of the JSON. It changes only if a key changes its meaning, which is not planned.
 pub const SCHEMA: u32 = 1;
@@ -15,6 +15,10 @@ pub const SCHEMA: u32 = 1;
 pub struct Report {
     /// [`SCHEMA`].
     pub schema: u32,
+    /// How the job ended.
+    pub outcome: Outcome,
+    /// The same in words, with the ranks that are missing. Snapshots have none.
+    pub outcome_message: Option<String>,
     /// The devices that had memory, by rank, and within a rank the CPU last.
     pub devices: Vec<DeviceReport>,
     /// What went wrong.
@@ -111,15 +115,14 @@ impl DeviceReport {
 /// Whether a job fits a simulated device.
 #[derive(Debug, Clone, Serialize)]
 pub struct Fit {
-    /// `None` if the job stopped for another reason.
+    /// `None` unless the job ran out of memory, or is known to have come through.
     pub fits: Option<bool>,
     /// What was allowed for the CUDA context and NCCL.
     pub overhead_bytes: u64,
     /// The capacity, less that and the reserved peak.
     pub spare_bytes: u64,
-    /// Whether `--steps` ended the job.
-    #[serde(skip)]
-    pub stopped_early: bool,
+    /// False if the job took no step, called no module and ran no backward pass on the device.
+    pub saw_forward_pass: bool,
 }
 
 /// A request that failed.

@@ -1,7 +1,8 @@
 use std::cmp::Reverse;
 
-use memgauge_trace::{Ending, Interner, Outcome};
+use memgauge_trace::{Ending, Interner};
 
+use crate::outcome::JobEnd;
 use crate::summary::DeviceSummary;
 use crate::{
     DevicePeak, DeviceReport, Diff, FileReport, Finding, FindingKind, GcPauses, Grouping, Leaks,
@@ -12,25 +13,57 @@ use crate::{
 const REPORTED_HOLDERS: usize = 20;
 
 /// The summaries of one run's processes.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Run {
     pub(crate) summaries: Vec<Summary>,
     /// The files that could not be read.
     pub unreadable: Vec<Unreadable>,
     /// The captures of earlier runs that were left out, oldest first.
     pub earlier: Vec<String>,
+    /// How the job ended.
+    pub end: JobEnd,
     /// Whether some rank is only a file's place among the others.
     guessed_ranks: bool,
 }
 
+/// One file of a run.
+#[derive(Debug)]
+pub struct RunFile {
+    /// Its path.
+    pub path: String,
+    /// Its rank, or else its place among the files.
+    pub rank: u32,
+    /// False if `rank` is only a place.
+    pub rank_is_known: bool,
+    /// What it holds.
+    pub summary: Summary,
+}
+
 impl Run {
-    /// Adds the summary of the file at `path`.
-    pub fn add(&mut self, path: String, rank: u32, rank_is_known: bool, mut summary: Summary) {
+    /// The run that `files` make up. `is_whole_folder` says that the user did not pick among them,
+    /// so that a rank with no file is worth a word.
+    pub fn new(files: Vec<RunFile>, is_whole_folder: bool) -> Self {
+        let summaries = || files.iter().map(|it| &it.summary);
+        let ends: Vec<_> = summaries().filter_map(|it| it.end).collect();
+        let is_dry_run = summaries().flat_map(|it| &it.devices).any(|it| it.report.simulated);
+        let end = JobEnd::of(&ends, is_whole_folder && !is_dry_run);
+        let (unreadable, earlier) = Default::default();
+        let mut run =
+            Self { summaries: Vec::new(), unreadable, earlier, end, guessed_ranks: false };
+        files.into_iter().for_each(|file| run.add(file));
+        run
+    }
+
+    fn add(&mut self, RunFile { path, rank, rank_is_known, mut summary }: RunFile) {
         self.guessed_ranks |= !rank_is_known;
         (summary.file.path, summary.file.rank) = (path, rank);
+        let came_through = self.end.outcome.is_success() && self.end.is_recorded_to_the_end;
         for device in &mut summary.devices {
             device.report.rank = rank;
             device.leaks.leaks.iter_mut().for_each(|leak| leak.rank = rank);
+            if let Some(fit) = &mut device.report.fit {
+                fit.fits = fit.fits.or(came_through.then_some(true));
+            }
         }
         let file = Some(self.summaries.len());
         summary.findings.iter_mut().for_each(|finding| (finding.rank, finding.file) = (rank, file));
@@ -42,27 +75,14 @@ impl Run {
         self.summaries.is_empty()
     }
 
-    /// Whether `--steps` ended some process, and every process that took steps.
-    pub fn reached_step_limit(&self) -> bool {
-        let reached = |it: &Summary| it.ending == Some(Ending::Closed(Outcome::StepLimit));
-        let trained =
-            |it: &&Summary| reached(it) || it.devices.iter().any(|it| it.report.steps > 0);
-        let mut trainers = self.summaries.iter().filter(trained).peekable();
-        trainers.peek().is_some() && trainers.all(reached)
-    }
-
     /// Whether some process is still recording.
     pub fn is_running(&self) -> bool {
-        self.summaries.iter().any(|it| it.ending == Some(Ending::Running))
+        self.summaries.iter().filter_map(|it| it.end).any(|it| it.ending == Ending::Running)
     }
 
     /// Whether any file is of a rank other than 0.
     pub fn has_ranks(&self) -> bool {
         self.summaries.iter().any(|it| it.file.rank != 0)
-    }
-
-    pub(crate) fn has_raised(&self) -> bool {
-        self.summaries.iter().any(|it| it.ending == Some(Ending::Closed(Outcome::Raised)))
     }
 
     fn summaries(&self) -> impl Iterator<Item = &DeviceSummary> {
@@ -150,6 +170,8 @@ impl Run {
         };
         Report {
             schema: SCHEMA,
+            outcome: self.end.outcome,
+            outcome_message: self.end.message(),
             devices: self.devices().map(abridged).collect(),
             findings: self.findings(),
             gc: self.gc().0,

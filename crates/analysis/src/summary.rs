@@ -1,10 +1,11 @@
 use memgauge_policy::size;
-use memgauge_trace::{Ending, Outcome, Trace, fact, stat};
+use memgauge_trace::{Trace, fact, stat};
 
 use crate::completeness::Gaps;
 use crate::heat::ByStep;
 use crate::leaks::{self, DeviceLeaks, Leak};
-use crate::meaning::Meanings;
+use crate::meaning::{Meanings, Phase};
+use crate::outcome::ProcessEnd;
 use crate::pauses::Pauses;
 use crate::site::Sites;
 use crate::view::View;
@@ -24,7 +25,8 @@ pub struct Summary {
     pub(crate) findings: Vec<Finding>,
     pub(crate) notes: Vec<String>,
     pub(crate) pauses: Option<Pauses>,
-    pub(crate) ending: Option<Ending>,
+    /// `None` for a snapshot.
+    pub(crate) end: Option<ProcessEnd>,
 }
 
 #[derive(Debug)]
@@ -107,7 +109,7 @@ impl Summary {
             findings: [work.findings, gaps.findings].concat(),
             notes: [gaps.notes, work.notes].concat(),
             pauses: Pauses::of(trace),
-            ending: info.map(|it| it.ending),
+            end: ProcessEnd::of(trace),
         }
     }
 }
@@ -189,7 +191,7 @@ impl Work<'_> {
             kinds,
             kinds_inferred: view.infers_kinds(),
         };
-        report.fit = fit(view, &report);
+        report.fit = fit(view, &report, meanings);
         DeviceSummary {
             report,
             modules,
@@ -210,16 +212,16 @@ fn headroom(view: &View<'_>) -> Option<u64> {
     Some(view.latest(stat::LIMIT).or_else(by_capacity)?.saturating_sub(view.scan.peak.reserved))
 }
 
-fn fit(view: &View<'_>, report: &DeviceReport) -> Option<Fit> {
+/// Whether a job that did not run out of memory fits depends on all of its processes, so the run
+/// fills that in.
+fn fit(view: &View<'_>, report: &DeviceReport, meanings: &mut Meanings<'_>) -> Option<Fit> {
     let (capacity, overhead_bytes) =
         view.capacity().zip(view.overhead()).filter(|_| report.simulated)?;
-    let ending = view.trace.capture().map(|info| info.ending);
-    let came_through =
-        matches!(ending, Some(Ending::Closed(Outcome::Finished | Outcome::StepLimit)));
-    let fits =
-        if report.fatal_oom().is_some() { Some(false) } else { came_through.then_some(true) };
     let spare_bytes =
         capacity.saturating_sub(overhead_bytes).saturating_sub(report.peak_reserved_bytes);
-    let stopped_early = ending == Some(Ending::Closed(Outcome::StepLimit));
-    Some(Fit { fits, overhead_bytes, spare_bytes, stopped_early })
+    let mut phases = view.lives.iter().map(|life| meanings.of(life.stack).phase);
+    let saw_forward_pass =
+        report.steps > 0 || phases.any(|it| matches!(it, Phase::Forward | Phase::Backward));
+    let fits = report.fatal_oom().map(|_| false);
+    Some(Fit { fits, overhead_bytes, spare_bytes, saw_forward_pass })
 }

@@ -52,10 +52,9 @@ pub fn run(options: Options) -> Result<u8> {
         no_leaks,
     });
     print(&if format.json { json(&check)? } else { text::check(&check) })?;
-    // A rank that cannot be read might be the one over the limit.
     Ok(match check.passed {
+        Some(true) => 0,
         Some(false) => EXIT_FAILED,
-        Some(true) if runs().all(|it| it.unreadable.is_empty()) => 0,
-        _ => EXIT_BAD_INPUT,
+        None => EXIT_BAD_INPUT,
     })
 }

@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
-use memgauge_analysis::{Detail, Run, Summary, Unreadable};
+use memgauge_analysis::{Detail, Run, RunFile, Summary, Unreadable};
 use memgauge_input::Selection;
 use memgauge_trace::Trace;
 
@@ -25,10 +25,13 @@ type Reduce<'a> = &'a (dyn Fn(Trace) -> Summary + Sync);
 
 fn summarise_by(selection: Selection, progress: &(dyn Fn(u64) + Sync), reduce: Reduce<'_>) -> Run {
     let loaded = selection.load(progress, reduce);
-    let mut run = Run::default();
-    for file in loaded.files {
-        run.add(file.path.display().to_string(), file.rank, file.rank_is_known, file.value);
-    }
+    let files = loaded.files.into_iter().map(|file| RunFile {
+        path: file.path.display().to_string(),
+        rank: file.rank,
+        rank_is_known: file.rank_is_known,
+        summary: file.value,
+    });
+    let mut run = Run::new(files.collect(), loaded.is_whole_folder);
     run.earlier = loaded.earlier.iter().map(|path| path.display().to_string()).collect();
     run.unreadable = (loaded.unreadable.into_iter())
         .map(|it| Unreadable {

@@ -73,12 +73,9 @@ mod tests {
             let (job, launch, start_time_us) = (job.into(), launch.into(), place as u64);
             let rank = rank.map(|(rank, size)| Rank { rank, world_size: Some(size) });
             let header = Header {
-                stage: Vec::new(),
-                ring_len: 0,
-                page_len: 1,
-                committed: Default::default(),
                 status: Status { rank, ..Status::default() },
                 metadata: Metadata { job, launch, start_time_us, ..Metadata::default() },
+                ..Header::default()
             };
             (header, place)
         });

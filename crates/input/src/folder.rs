@@ -84,16 +84,23 @@ fn has_our_extension(path: &Path) -> bool {
 }
 
 fn is_foreign(path: &Path) -> bool {
-    !has_our_extension(path) && open::trace(path, &|_| {}).is_err_and(|it| is_bystander(path, &it))
+    open::trace(path, &|_| {}).is_err_and(|it| is_bystander(path, &it))
 }
 
-/// Whether a file that could not be read was never meant as a snapshot, like a `config.json`.
+/// Whether a file that could not be read was never meant as a snapshot, like a `config.json` or a
+/// `vocab.pkl`.
 pub fn is_bystander(path: &Path, problem: &Problem) -> bool {
-    let broken_snapshot = matches!(
-        problem,
-        Problem::Snapshot(
-            SnapshotError::CutOff | SnapshotError::Malformed(_) | SnapshotError::Limit(_)
-        )
-    );
-    matches!(problem, Problem::Snapshot(_)) && !broken_snapshot && !has_our_extension(path)
+    use SnapshotError::*;
+    let name = name(path);
+    let is_named_as_ours = rank::in_name(&name).is_some()
+        || ["snapshot", "memgauge"].iter().any(|word| name.contains(word));
+    match problem {
+        Problem::Snapshot(CutOff | Malformed(_) | Limit(_)) => false,
+        // These are whole files of another kind, whatever their extension.
+        Problem::Snapshot(NotASnapshot | Code(_) | Checkpoint(_) | ProfilerTrace | Other(_)) => {
+            !(has_our_extension(path) && is_named_as_ours)
+        }
+        Problem::Snapshot(_) => !has_our_extension(path),
+        _ => false,
+    }
 }

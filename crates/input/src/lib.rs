@@ -80,6 +80,8 @@ pub struct Run<T> {
     pub unreadable: Vec<Unreadable>,
     /// Captures in the folders that belong to earlier runs, and were left out.
     pub earlier: Vec<PathBuf>,
+    /// Whether all files were found in folders, and none was named by itself.
+    pub is_whole_folder: bool,
 }
 
 /// Reads one file.
@@ -175,9 +177,11 @@ impl Selection {
         };
 
         let any_read = results.iter().any(Result::is_ok);
-        let mut run = Run { files: Vec::new(), unreadable: self.unreadable, earlier: self.earlier };
+        let Self { files, unreadable, earlier } = self;
+        let is_whole_folder = files.iter().all(|file| file.found);
+        let mut run = Run { files: Vec::new(), unreadable, earlier, is_whole_folder };
         let mut place = 0;
-        for (Candidate { path, found }, result) in self.files.into_iter().zip(results) {
+        for (Candidate { path, found }, result) in files.into_iter().zip(results) {
             match result {
                 Ok((rank, value)) => run.files.push(Loaded {
                     path,

@@ -1,10 +1,11 @@
 //! Opens one file, whatever its compression and format.
 
 use std::cell::Cell;
-use std::fs::{File, TryLockError};
+use std::fs::File;
 use std::io::{self, Cursor, Read};
 use std::path::Path;
 
+use memgauge_trace::capture::{Header, RecorderState};
 use memgauge_trace::{Trace, capture};
 
 use crate::Problem;
@@ -17,14 +18,13 @@ const UNPACKED: (u64, u64) = (256 << 20, 5000);
 type Input<'a> = Box<dyn Read + 'a>;
 
 pub fn trace(path: &Path, progress: &(dyn Fn(u64) + Sync)) -> Result<Trace, Problem> {
-    let file = File::open(path)?;
-    // A recorder holds the lock for as long as it lives. Ours goes when the file is closed.
-    let writer_alive = matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
+    let file = &File::open(path)?;
+    let find_recorder = |header: &Header| RecorderState::find(path, file, header);
     let stored = &Cell::new(0);
     let (start, input) = decompressed(Box::new(Counted { file, progress, stored }))?;
     let mut input = Bounded { input, stored, unpacked: 0 };
     let trace = match capture::has_magic(&start) {
-        true => capture::read(&mut input, writer_alive).map_err(Problem::from),
+        true => capture::read(&mut input, find_recorder).map_err(Problem::from),
         false => {
             memgauge_snapshot::read_stored(&mut input, &|| stored.get()).map_err(Problem::from)
         }
@@ -55,7 +55,7 @@ fn decompressed(mut input: Input<'_>) -> Result<(Vec<u8>, Input<'_>), Problem> {
 }
 
 struct Counted<'a> {
-    file: File,
+    file: &'a File,
     progress: &'a (dyn Fn(u64) + Sync),
     stored: &'a Cell<u64>,
 }

@@ -3,22 +3,47 @@
 use std::fs::{self, File};
 use std::io::{self, BufReader};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use memgauge_recorder::{self as recorder, RecordingId, Trap};
-use memgauge_trace::{Trace, capture};
+use memgauge_trace::Trace;
+use memgauge_trace::capture::{self, RecorderState};
 
 use crate::lock;
 
 /// How often the trap is looked at.
 const POLL: Duration = Duration::from_millis(100);
 
+/// How long the job waits for a snapshot. A million events take some seconds.
+const TIME_LIMIT: Duration = Duration::from_secs(120);
+
+/// Runs `write` with a time limit. While an earlier write hangs, the job does not wait for another.
+fn without_hanging<T: Send + 'static>(
+    write: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    static HUNG: Mutex<Weak<()>> = Mutex::new(Weak::new());
+    if lock(&HUNG).strong_count() > 0 {
+        return Err(io::Error::other("an earlier snapshot is still waiting for the disk"));
+    }
+    let running = Arc::new(());
+    let is_running = Arc::downgrade(&running);
+    let result = recorder::with_time_limit(TIME_LIMIT, move || {
+        let _running = running;
+        write()
+    });
+    if is_running.strong_count() > 0 {
+        *lock(&HUNG) = is_running;
+    }
+    result
+}
+
 /// Writes what a recording into memory has kept. The file appears whole or not at all.
 pub fn save_history(history: RecordingId, path: &Path) -> io::Result<()> {
     let history = recorder::history(history).ok_or_else(not_recording)?;
     check_room(history.raw_len() / 2)?;
-    save(&history.into_trace(), path)
+    let path = path.to_owned();
+    without_hanging(move || save(&history.into_trace(), &path))
 }
 
 /// A failed allocation would end the job, as under `ulimit -v`, so the most that so many events could
@@ -72,13 +97,13 @@ struct Shared {
 /// Names and writes a session's snapshots.
 pub struct Dumper {
     shared: Arc<Shared>,
-    trap: Option<Trap>,
+    trap: Mutex<Option<Trap>>,
 }
 
 impl Dumper {
     /// One that writes into `folder`, once it has been aimed.
     pub fn new(folder: PathBuf) -> Self {
-        Self { shared: Shared { folder, target: Mutex::default() }.into(), trap: None }
+        Self { shared: Shared { folder, target: Mutex::default() }.into(), trap: Mutex::default() }
     }
 
     /// Sets what the next snapshots are of. With `None`, there are none.
@@ -88,15 +113,26 @@ impl Dumper {
 
     /// Writes one, with `why` in its name.
     pub fn dump(&self, why: &str) -> io::Result<Option<PathBuf>> {
-        self.shared.dump(why)
+        // Starting the thread takes memory too.
+        check_room(0)?;
+        let (shared, why) = (self.shared.clone(), why.to_owned());
+        without_hanging(move || shared.dump(&why))
     }
 
     /// Also writes one each time that `signal` comes, until this is dropped.
-    pub fn listen(&mut self, signal: i32) -> io::Result<()> {
-        let count = self.trap.insert(Trap::set(signal)?).counter();
+    pub fn listen(&self, signal: i32) -> io::Result<()> {
+        let trap = Trap::set(signal)?;
+        let (count, is_replaced) = (trap.counter(), trap.replacement_check());
+        *lock(&self.trap) = Some(trap);
         let (shared, mut seen) = (Arc::downgrade(&self.shared), count());
         let watch = move || {
             while let Some(shared) = shared.upgrade() {
+                if is_replaced() {
+                    recorder::warn_once(&format!(
+                        "the job has replaced the handler of signal {signal}, so that signal may no \
+                         longer write a snapshot; give Window a signal that the job does not use"
+                    ));
+                }
                 if std::mem::replace(&mut seen, count()) != seen
                     && let Err(error) = shared.dump("signal")
                 {
@@ -120,11 +156,13 @@ impl Shared {
         let trace = match history.and_then(recorder::history) {
             Some(history) => check_room(history.raw_len() / 2).map(|()| history.into_trace())?,
             None => {
-                let file = File::open(recorder::path(capture).ok_or_else(not_recording)?)?;
+                let path = recorder::synced_path(capture).ok_or_else(not_recording)?;
+                let file = File::open(&path)?;
                 let events: u64 =
                     recorder::standings(capture).iter().map(|it| it.totals.events).sum();
                 check_room(events.min(file.metadata()?.len().saturating_mul(5)))?;
-                capture::read(BufReader::new(file), true).map_err(io::Error::other)?
+                let find_recorder = |header: &_| RecorderState::find(&path, &file, header);
+                capture::read(BufReader::new(&file), find_recorder).map_err(io::Error::other)?
             }
         };
         let path = unused_name(&self.folder, &stem, ".pickle");

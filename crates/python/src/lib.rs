@@ -48,8 +48,8 @@ mod _native {
     use super::proofs::{prove_cpu_hooks, prove_stacks, same_allocator};
     #[pymodule_export]
     use super::recording::{
-        Recording, count_cpu_tensors, is_listening, parse_size, parse_size_cap, set_rank,
-        shut_down, warn_once,
+        Recording, count_cpu_tensors, is_listening, parse_size, parse_size_cap, real_path,
+        set_rank, shut_down, warn_once,
     };
     #[pymodule_export]
     use super::schedule::{GcSchedule, Thaw};

@@ -13,6 +13,12 @@ pub fn environment(name: &str) -> Option<String> {
     std::env::var(name).ok()
 }
 
+/// A dry run's view of `/dev/shm` is private to it, so it uses a folder that its supervisor sees.
+fn ring_folder() -> Option<PathBuf> {
+    let scratch = std::env::var_os(launch::variable::SCRATCH).map(PathBuf::from);
+    scratch.or(cfg!(target_os = "linux").then(|| "/dev/shm".into()))
+}
+
 #[pyclass(frozen)]
 pub struct Recording(pub RecordingId);
 
@@ -39,7 +45,9 @@ impl Recording {
             ..facts
         };
         let rank = rank.map(|(rank, world_size)| Rank { rank, world_size });
-        let destination = Destination::File(Settings { folder, rank, metadata }.into());
+        let destination = Destination::File(
+            Settings { folder, ring_folder: ring_folder(), rank, metadata }.into(),
+        );
         Ok(Self(py.detach(|| recorder::start(Options { destination, lazy }, &live))?))
     }
 
@@ -88,7 +96,15 @@ impl Recording {
         launch::rank(&environment)
     }
 
-    fn stop(&self, py: Python<'_>, outcome: &str) -> PyResult<Option<PathBuf>> {
+    /// `exit_code` is that of a `SystemExit` that ends the recording. `ends_process` says that the
+    /// process is about to exit, so that its true exit code belongs in the capture too.
+    fn stop(
+        &self,
+        py: Python<'_>,
+        outcome: &str,
+        exit_code: u8,
+        ends_process: bool,
+    ) -> PyResult<()> {
         let outcome = match outcome {
             "finished" => Outcome::Finished,
             "raised" => Outcome::Raised,
@@ -96,8 +112,19 @@ impl Recording {
             "step_limit" => Outcome::StepLimit,
             _ => return Err(PyValueError::new_err(format!("no such outcome: {outcome}"))),
         };
-        Ok(py.detach(|| recorder::stop(self.0, outcome)))
+        py.detach(|| {
+            if let Some(capture) = recorder::stop(self.0, outcome) {
+                recorder::add_exit_code(capture, exit_code, ends_process);
+            }
+        });
+        Ok(())
     }
+}
+
+/// `os.path.realpath` of a folder that may be on a disk that hangs.
+#[pyfunction]
+pub fn real_path(py: Python<'_>, path: PathBuf) -> PathBuf {
+    py.detach(|| recorder::real_path(path))
 }
 
 #[pyfunction]

@@ -62,7 +62,7 @@ impl Dumper {
         Self(monitor::Dumper::new(folder))
     }
 
-    fn listen(&mut self, signal: i32) -> PyResult<()> {
+    fn listen(&self, signal: i32) -> PyResult<()> {
         Ok(self.0.listen(signal)?)
     }
 

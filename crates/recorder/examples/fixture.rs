@@ -24,7 +24,8 @@ fn main() -> std::io::Result<()> {
         ..Metadata::default()
     };
     let rank = Some(Rank { rank: 1, world_size: Some(2) });
-    let mut writer = Writer::new(Destination::File(Settings { folder, rank, metadata }.into()))?;
+    let settings = Settings { folder, ring_folder: Some(std::env::temp_dir()), rank, metadata };
+    let mut writer = Writer::new(Destination::File(settings.into()))?;
 
     let lane = writer.lanes().intern(Lane { stream: 7, pool: (0, 1) });
     let mut time_us = START_US;

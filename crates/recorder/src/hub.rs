@@ -13,7 +13,7 @@ use crate::collection::Collection;
 use crate::native::{self, Autograd, Redirects};
 use crate::recording::{Options, Recording, bare_event};
 use crate::stacks::StackSource;
-use crate::writer::{History, Standing, Stat, StepCounts};
+use crate::writer::{Capture, History, Standing, Stat, StepCounts};
 use crate::{Doubt, Feed, KnownFrame, now_us, reserve, warn_once};
 
 static HUB: Mutex<Hub> = Mutex::new(Hub {
@@ -231,7 +231,7 @@ pub fn start(options: Options, live: &[(u64, u64)]) -> io::Result<RecordingId> {
 }
 
 /// Closes a recording, and gives its file if it made one.
-pub fn stop(id: RecordingId, outcome: Outcome) -> Option<PathBuf> {
+pub fn stop(id: RecordingId, outcome: Outcome) -> Option<Capture> {
     let mut hub = lock();
     let outcome = if hub.ended { Outcome::GaveUp } else { outcome };
     let place = hub.recordings.iter().position(|it| it.0 == id)?;
@@ -292,9 +292,12 @@ pub fn history(id: RecordingId) -> Option<History> {
     while_listening(|hub| hub.recording(id)?.writer.history())?
 }
 
-/// The file of a recording, once it has one.
-pub fn path(id: RecordingId) -> Option<PathBuf> {
-    Some(lock().recording(id)?.writer.path()?.to_owned())
+/// The file of a recording, once it has one. It waits briefly for the latest events to be written.
+pub fn synced_path(id: RecordingId) -> Option<PathBuf> {
+    let mut hub = lock();
+    let writer = &mut hub.recording(id)?.writer;
+    writer.sync();
+    Some(writer.path()?.to_owned())
 }
 
 /// Where the hooks cannot be used: records how `live` differs from the last count.

@@ -10,6 +10,7 @@
 mod accelerators;
 mod clock;
 mod collection;
+mod exit_code;
 mod fault;
 #[cfg(unix)]
 mod fork;
@@ -21,21 +22,24 @@ mod reserve;
 #[cfg_attr(not(unix), path = "signals_elsewhere.rs")]
 mod signals;
 mod stacks;
+mod time_limit;
 mod warn;
 pub mod writer;
 
 pub use accelerators::Feed;
 pub use clock::now_us;
 pub use collection::{Suspects, gc_finished, gc_started};
+pub use exit_code::add_exit_code;
 pub use hub::{
     RecordingId, count_cpu_tensors, cuda_events_heard, cuda_usage, history, is_listening, label,
-    path, prove_cpu_hooks, prove_stacks, set_fact, set_rank, shut_down, standings, start, step,
-    steps, stop, take_snapshot, tensor_bytes,
+    prove_cpu_hooks, prove_stacks, set_fact, set_rank, shut_down, standings, start, step, steps,
+    stop, synced_path, take_snapshot, tensor_bytes,
 };
 pub use native::{attach_cuda_tracker, same_allocator};
 pub use recording::Options;
 pub use reserve::{Allocator, return_free_memory};
 pub use signals::{Trap, spawn_thread};
+pub use time_limit::{real_path, with_time_limit};
 pub use warn::warn_once;
 
 /// Why a private interface of Python or PyTorch cannot be trusted here.

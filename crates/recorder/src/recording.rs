@@ -2,7 +2,6 @@
 
 use std::io;
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
 
 use foldhash::HashMap;
 use memgauge_trace::capture::StepRecord;
@@ -11,7 +10,7 @@ use memgauge_trace::{Action, Block, Device, Event, Outcome, StackId, State};
 use crate::Feed;
 use crate::native::Walker;
 use crate::stacks::StackSource;
-use crate::writer::{Destination, Stat, StepCounts, Writer};
+use crate::writer::{Capture, Destination, Stat, StepCounts, Writer};
 
 /// How to record.
 #[derive(Debug, Clone)]
@@ -122,7 +121,7 @@ impl Recording {
         Some(self.steps)
     }
 
-    pub fn close(self, outcome: Outcome) -> Option<PathBuf> {
+    pub fn close(self, outcome: Outcome) -> Option<Capture> {
         self.writer.close(outcome)
     }
 }

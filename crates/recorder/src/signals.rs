@@ -24,6 +24,8 @@ type Handler = unsafe extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
 struct Slot {
     caught: AtomicU32,
+    /// Whether any trap is set. It is cleared before the earlier handler is put back.
+    is_set: AtomicBool,
     /// Whether the chained handler is running. It may have been set over ours, and call us in turn.
     is_chaining: AtomicBool,
     /// The handler that was there before us, or 0, and whether it is a [`Handler`].
@@ -35,6 +37,7 @@ struct Slot {
 static SLOTS: [Slot; 65] = [const {
     Slot {
         caught: AtomicU32::new(0),
+        is_set: AtomicBool::new(false),
         is_chaining: AtomicBool::new(false),
         chained: (AtomicUsize::new(0), AtomicBool::new(false)),
         traps: Mutex::new((0, None)),
@@ -68,6 +71,10 @@ fn swap_action(signal: c_int, new: Option<&libc::sigaction>) -> io::Result<libc:
     }
 }
 
+fn is_ours(action: libc::sigaction) -> bool {
+    action.sa_sigaction == handle as Handler as usize
+}
+
 /// Counts a signal, even while Python's main thread is stuck. A handler of the job's still runs.
 pub struct Trap(c_int, &'static Slot);
 
@@ -89,6 +96,7 @@ impl Trap {
             traps.1 = Some(swap_action(signal, Some(&action))?);
         }
         traps.0 += 1;
+        slot.is_set.store(true, SeqCst);
         Ok(Self(signal, slot))
     }
 
@@ -97,13 +105,23 @@ impl Trap {
         let slot = self.1;
         || slot.caught.load(SeqCst)
     }
+
+    /// A function that tells whether another handler has taken the place of a trap that is set.
+    pub fn replacement_check(&self) -> impl Fn() -> bool + Send + use<> {
+        let (signal, slot) = (self.0, self.1);
+        // The lock is not taken, as a fork by another thread could catch it held.
+        move || {
+            let is_replaced = swap_action(signal, None).is_ok_and(|action| !is_ours(action));
+            is_replaced && slot.is_set.load(SeqCst)
+        }
+    }
 }
 
 impl Drop for Trap {
     fn drop(&mut self) {
         let mut traps = self.1.traps.lock().unwrap_or_else(PoisonError::into_inner);
         traps.0 -= 1;
-        let is_ours = |action: libc::sigaction| action.sa_sigaction == handle as Handler as usize;
+        self.1.is_set.store(traps.0 > 0, SeqCst);
         if traps.0 == 0 && swap_action(self.0, None).is_ok_and(is_ours) {
             _ = swap_action(self.0, traps.1.as_ref());
         }

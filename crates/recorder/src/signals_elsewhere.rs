@@ -21,4 +21,9 @@ impl Trap {
     pub fn counter(&self) -> fn() -> u32 {
         match *self {}
     }
+
+    /// Would give a function that tells whether the handler was replaced.
+    pub fn replacement_check(&self) -> fn() -> bool {
+        match *self {}
+    }
 }

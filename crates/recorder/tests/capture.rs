@@ -3,9 +3,11 @@
 #![cfg(test)]
 
 use std::fs;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use memgauge_recorder::writer::{Destination, Settings, Writer};
-use memgauge_trace::capture::{self, StepRecord};
+use memgauge_trace::capture::{self, RecorderState, StepRecord};
 use memgauge_trace::{
     Action, Device, DeviceKind, Ending, Event, FrameView, GcPause, Lane, Metadata, Outcome, Rank,
     Trace, stat,
@@ -25,15 +27,17 @@ struct Job {
     writer: Writer,
     events: Vec<Plain>,
     steps: u64,
-    _folder: TempDir,
+    /// It holds the ring's file too.
+    folder: TempDir,
 }
 
 impl Job {
     fn new(size_cap: u64) -> Self {
         let folder = TempDir::new().unwrap();
         let metadata = Metadata { size_cap, host: "node".into(), pid: 7, ..Metadata::default() };
-        let settings = Settings { folder: folder.path().into(), rank: None, metadata };
-        Self { writer: opened(settings), events: Vec::new(), steps: 0, _folder: folder }
+        let ring_folder = Some(folder.path().into());
+        let settings = Settings { folder: folder.path().into(), ring_folder, rank: None, metadata };
+        Self { writer: opened(settings), events: Vec::new(), steps: 0, folder }
     }
 
     fn event(&mut self, action: Action, address: u64, size: u64, line: u32) {
@@ -67,13 +71,21 @@ impl Job {
             });
     }
 
-    /// The file as a SIGKILL would leave it now.
+    /// The file as it would be if the process were killed now and its ring were then drained.
     fn bytes_now(&self) -> Vec<u8> {
-        fs::read(self.writer.path().unwrap()).unwrap()
+        let path = self.writer.path().unwrap();
+        let header = capture::read_header(fs::File::open(path).unwrap()).unwrap().unwrap();
+        let ring_file = fs::read(header.metadata.ring_file.as_ref().unwrap()).unwrap();
+        let mut bytes = fs::read(path).unwrap();
+        let ring_end = header.encode().len() + header.ring_len as usize;
+        for part in [32..40, 64..ring_end] {
+            bytes[part.clone()].copy_from_slice(&ring_file[part]);
+        }
+        bytes
     }
 
     fn close(self) -> (Vec<u8>, Vec<Plain>) {
-        (fs::read(self.writer.close(Outcome::Finished).unwrap()).unwrap(), self.events)
+        (fs::read(self.writer.close(Outcome::Finished).unwrap().path).unwrap(), self.events)
     }
 }
 
@@ -84,7 +96,16 @@ fn opened(settings: Settings) -> Writer {
 }
 
 fn read(bytes: &[u8]) -> Trace {
-    capture::read(bytes, false).unwrap()
+    try_read(bytes).unwrap()
+}
+
+fn try_read(bytes: &[u8]) -> Result<Trace, capture::Error> {
+    capture::read(bytes, |_| RecorderState::default())
+}
+
+fn read_file(path: &Path) -> Trace {
+    let file = fs::File::open(path).unwrap();
+    capture::read(&file, |header| RecorderState::find(path, &file, header)).unwrap()
 }
 
 fn ending(trace: &Trace) -> Ending {
@@ -128,7 +149,7 @@ proptest! {
         let killed = read(&job.bytes_now());
         let (bytes, written) = job.close();
         let closed = read(&bytes);
-        prop_assert_eq!((assert_true_to(&killed, &written), ending(&killed)), (written.len(), Ending::Abrupt));
+        prop_assert_eq!((assert_true_to(&killed, &written), ending(&killed)), (written.len(), Ending::Unfinished));
         prop_assert_eq!(assert_true_to(&closed, &written), written.len());
         prop_assert_eq!(ending(&closed), Ending::Closed(Outcome::Finished));
     }
@@ -168,7 +189,7 @@ fn a_flipped_bit_never_gives_a_wrong_event() {
     let (mut bytes, written) = job.close();
     for at in 0..bytes.len() {
         bytes[at] ^= 0x10;
-        if let Ok(trace) = capture::read(&bytes[..], false) {
+        if let Ok(trace) = try_read(&bytes) {
             let whole = assert_true_to(&trace, &written) == written.len();
             assert!(whole || trace.capture().unwrap().damaged, "byte {at}");
         }
@@ -258,12 +279,38 @@ fn a_capture_can_be_read_at_any_time_while_it_is_written() {
     });
     let mut seen = Vec::new();
     while !writing.is_finished() && seen.len() < 30 {
-        seen.push(capture::read(fs::File::open(&path).unwrap(), true).unwrap());
+        seen.push(read_file(&path));
     }
     let job = writing.join().unwrap();
     let counts: Vec<_> = seen.iter().map(|trace| assert_true_to(trace, &job.events)).collect();
     assert!(counts.is_sorted() && seen.iter().all(|trace| ending(trace) == Ending::Running));
     assert_eq!(assert_true_to(&read(&job.bytes_now()), &job.events), 600_000);
+}
+
+#[test]
+fn where_the_ring_cannot_be_seen_the_time_of_the_last_write_tells_whether_the_job_runs() {
+    let mut job = Job::new(SMALL_CAP);
+    job.step(100, 100);
+    job.writer.sync();
+    let (path, copy) = (job.writer.path().unwrap(), job.folder.path().join("copy"));
+    let ring_file = read_file(path).capture().unwrap().metadata.ring_file.clone().unwrap();
+    fs::remove_file(ring_file).unwrap();
+    fs::copy(path, &copy).unwrap();
+    assert_eq!(assert_true_to(&read_file(path), &job.events), 200);
+    assert_eq!(
+        [path, &copy].map(|it| ending(&read_file(it))),
+        [Ending::Running, Ending::Unfinished]
+    );
+
+    // Nothing locks the capture, as SMB would refuse our writes.
+    let file = fs::File::options().write(true).open(path).unwrap();
+    file.try_lock().unwrap();
+    // The recorder's next heartbeat may come in between.
+    let looks_killed = || {
+        file.set_modified(SystemTime::now() - Duration::from_secs(600)).unwrap();
+        ending(&read_file(path)) == Ending::Abrupt
+    };
+    assert!(looks_killed() || looks_killed());
 }
 
 #[test]
@@ -292,9 +339,10 @@ fn a_process_with_the_same_name_gets_a_file_of_its_own() {
     let folder = TempDir::new().unwrap();
     let metadata = Metadata { host: "node.cluster".into(), pid: 1, ..Metadata::default() };
     let rank = Some(Rank { rank: 2, world_size: None });
-    let settings = Settings { folder: folder.path().into(), rank, metadata };
+    let ring_folder = Some(folder.path().into());
+    let settings = Settings { folder: folder.path().into(), ring_folder, rank, metadata };
     let paths = [0, 1].map(|_| opened(settings.clone()).close(Outcome::Finished).unwrap());
-    let names = paths.map(|path| path.file_name().unwrap().to_owned());
+    let names = paths.map(|capture| capture.path.file_name().unwrap().to_owned());
     assert_eq!(names, ["rank2-node-1.memgauge", "rank2-node-1-2.memgauge"]);
     assert_eq!(folder.path().read_dir().unwrap().count(), 2);
 }
@@ -303,5 +351,5 @@ fn a_process_with_the_same_name_gets_a_file_of_its_own() {
 fn a_capture_of_a_later_version_is_refused_by_name() {
     let (mut bytes, _) = Job::new(SMALL_CAP).close();
     bytes[8] = 2;
-    assert!(matches!(capture::read(&bytes[..], false), Err(capture::Error::Version(2))));
+    assert!(matches!(try_read(&bytes), Err(capture::Error::Version(2))));
 }

@@ -105,6 +105,8 @@ fn overview(version: &Version) -> Value {
         "version": version.number,
         "title": run.title(),
         "running": run.is_running(),
+        "outcome": report.outcome,
+        "outcome_message": report.outcome_message,
         "ranks": report.files.len(),
         "lead": run.worst(),
         "devices": Vec::from_iter(focuses.iter().map(device)),

@@ -5,6 +5,7 @@
 pub mod capture;
 mod device;
 mod events;
+mod exit;
 mod metadata;
 mod stacks;
 mod state;
@@ -13,7 +14,8 @@ mod trace;
 
 pub use device::{Device, DeviceKind};
 pub use events::{Action, Event, Events, Lane, LaneId, Lanes};
-pub use metadata::{Metadata, Rank};
+pub use exit::{Exit, Exits};
+pub use metadata::{FileIdentity, Metadata, Rank};
 pub use stacks::{
     Frame, FrameId, FrameKind, FrameView, MAX_STACK_DEPTH, StackId, Stacks, StringId,
 };

@@ -1,3 +1,5 @@
+use std::time::UNIX_EPOCH;
+
 use serde::{Deserialize, Serialize};
 
 /// A process's place in a distributed job.
@@ -39,4 +41,35 @@ pub struct Metadata {
     pub size_cap: u64,
     /// What the recorder could not record, each as a sentence.
     pub missing: Vec<String>,
+    /// The file in shared memory that holds the newest records while the process runs, if any.
+    pub ring_file: Option<String>,
+    /// The file that the recorder wrote to. Captures whose recorder locked the file have none.
+    pub original: Option<FileIdentity>,
+}
+
+/// Tells a file from a copy of it, also when both are seen from another machine.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct FileIdentity {
+    inode: u64,
+    /// In microseconds since the Unix epoch. Inode numbers are reused, so this is compared too.
+    created_us: Option<u64>,
+}
+
+impl FileIdentity {
+    /// The identity of the file that `status` describes.
+    pub fn of(status: &std::fs::Metadata) -> Self {
+        #[cfg(unix)]
+        let inode = std::os::unix::fs::MetadataExt::ino(status);
+        #[cfg(not(unix))]
+        let inode = 0;
+        let created = status.created().ok().and_then(|it| it.duration_since(UNIX_EPOCH).ok());
+        Self { inode, created_us: created.map(|it| it.as_micros() as u64) }
+    }
+
+    /// Whether both are of one file. Not every client of a file system is told of creation times.
+    pub fn is_same_file(self, other: Self) -> bool {
+        self.inode == other.inode
+            && self.created_us.zip(other.created_us).is_none_or(|(a, b)| a == b)
+    }
 }

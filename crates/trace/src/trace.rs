@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    Device, Events, GcPause, Lanes, Metadata, Rank, Stacks, State, Steps, Usage, coded_enum,
+    Device, Events, Exits, GcPause, Lanes, Metadata, Rank, Stacks, State, Steps, Usage, coded_enum,
 };
 
 /// The keys of [`Trace::facts`].
@@ -81,6 +81,8 @@ pub struct CaptureInfo {
     pub metadata: Metadata,
     /// How the file ends.
     pub ending: Ending,
+    /// How the process and its job ended, as far as anyone saw.
+    pub exits: Exits,
     /// Whether the writer gave up history to stay under its size cap.
     pub capped: bool,
     /// Whether part of the file fails its checksum or cannot be decoded.
@@ -96,6 +98,8 @@ pub enum Ending {
     Running,
     /// The process died without closing it.
     Abrupt,
+    /// It is a copy of a capture that was not closed. The process may have died or may have gone on.
+    Unfinished,
     /// The recorder gave up because it could not write, and the job went on.
     WriteFailed,
     /// The file is shorter than the recorder left it.

@@ -2,6 +2,7 @@
 //!
 //! The job is a real `python` process, so there is nothing of Python's start-up to imitate.
 
+mod exits;
 mod simulation;
 #[cfg_attr(not(unix), path = "supervise_elsewhere.rs")]
 mod supervise;
@@ -13,6 +14,7 @@ use std::process::{Command, ExitStatus};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
+use memgauge_analysis::Outcome;
 use memgauge_input::Selection;
 use memgauge_policy::gc::Every;
 use memgauge_policy::launch::variable;
@@ -104,13 +106,15 @@ pub fn run(options: Options, python: &Python) -> Result<u8> {
         .env(variable::STEPS, options.steps.map_or(0, NonZeroU64::get).to_string())
         .env_remove(variable::CLAIMED);
     let program = command.get_program().to_string_lossy().into_owned();
-    let status = supervise::run(command).with_context(|| format!("cannot run {program}"))?;
-
-    drop(scratch);
+    let (pid, status) = supervise::run(command).with_context(|| format!("cannot run {program}"))?;
 
     // From here on, nothing of ours may change how the job is seen to have ended.
-    let reached_step_limit =
-        std::panic::catch_unwind(|| report(&options, &launch, status)).unwrap_or(false);
+    let outcome = std::panic::catch_unwind(|| {
+        exits::record(&options.out, &launch, pid, status);
+        report(&options, &launch, status)
+    });
+    drop(scratch);
+    let reached_step_limit = outcome.is_ok_and(|it| it == Outcome::Stopped);
     if reached_step_limit && !status.success() {
         say(&format!("memgauge: after its last step, the job ended with {status}"));
     } else if status.code().is_none() {
@@ -136,14 +140,14 @@ fn prepend(command: &mut Command, variable: &str, first: PathBuf) -> Result<()> 
     Ok(())
 }
 
-/// Prints the report of a launch, and tells whether `--steps` ended it.
-fn report(options: &Options, launch: &str, status: ExitStatus) -> bool {
+/// Prints the report of a launch, and gives its outcome.
+fn report(options: &Options, launch: &str, status: ExitStatus) -> Outcome {
     let folder = &options.out;
     let selection = Selection::of_launch(folder, launch);
     if selection.is_empty() {
         let why = ". The job made no tensor, ran Python with -I, -E or -S, or could not write its capture.";
         say(&format!("memgauge: nothing was recorded{}", if status.success() { why } else { "" }));
-        return false;
+        return Outcome::Unknown;
     }
     let mut run = load::with_progress(selection);
     run.earlier.clear();
@@ -157,5 +161,5 @@ fn report(options: &Options, launch: &str, status: ExitStatus) -> bool {
     if options.simulation.is_some() && status.success() && !run.devices().any(|it| it.simulated) {
         say("memgauge: there is no verdict, as the job put nothing on the GPU");
     }
-    run.reached_step_limit()
+    run.end.outcome
 }

@@ -8,10 +8,11 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rustix::io::retry_on_intr;
+use memgauge_trace::Exit;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{
     Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions, getpgid, getpgrp, kill_process,
-    setrlimit, waitid,
+    setrlimit, test_kill_process, waitid,
 };
 use signal_hook::consts::signal::*;
 use signal_hook::iterator::Signals;
@@ -25,8 +26,8 @@ const FORWARDED: [i32; 13] = [
 /// How long a signal for the whole group may take to reach the witness.
 const WITNESS_PATIENCE: Duration = Duration::from_millis(200);
 
-/// Runs the job to its end.
-pub fn run(mut command: Command) -> io::Result<ExitStatus> {
+/// Runs the job to its end, and gives its process id and its status.
+pub fn run(mut command: Command) -> io::Result<(u32, ExitStatus)> {
     // A signal that we were told to ignore, as by nohup, stays ignored for the job.
     let ignored = ignored_signals();
     let handled: Vec<_> = FORWARDED.into_iter().filter(|it| ignored & 1 << (it - 1) == 0).collect();
@@ -56,7 +57,21 @@ pub fn run(mut command: Command) -> io::Result<ExitStatus> {
     }
     drop(witness);
     over.store(true, SeqCst);
-    job.wait()
+    Ok((job.id(), job.wait()?))
+}
+
+/// A status in the form that a capture holds.
+pub fn exit_of(status: ExitStatus) -> Exit {
+    match status.signal() {
+        Some(signal) => Exit::Signal(signal as u8),
+        None => Exit::Code(status.code().unwrap_or(1) as u8),
+    }
+}
+
+/// Whether no process has this id.
+pub fn is_gone(pid: u32) -> bool {
+    let pid = i32::try_from(pid).ok().and_then(Pid::from_raw);
+    pid.is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH))
 }
 
 /// Dies of the signal that the job died of, or else gives its exit code.

@@ -1,6 +1,8 @@
 //! `report` and `peak`. The verdict comes first, and a report fits one screen.
 
-use memgauge_analysis::{DeviceReport, Finding, FindingKind, Focus, Grouping, Holder, Report, Run};
+use memgauge_analysis::{
+    DeviceReport, Finding, FindingKind, Focus, Grouping, Holder, Outcome, Report, Run,
+};
 use memgauge_policy::size;
 
 use super::findings::{findings, notes};
@@ -29,8 +31,8 @@ impl<'a> std::ops::Deref for Text<'a> {
 
 impl Text<'_> {
     /// What a dry run was for. Empty for any other.
-    fn fit(&self, findings: &[Finding]) -> String {
-        let device = self.device;
+    fn fit(&self, report: &Report) -> String {
+        let (device, findings) = (self.device, &report.findings);
         let (Some(fit), Some(capacity)) = (&device.fit, device.capacity_bytes) else {
             return String::new();
         };
@@ -45,23 +47,30 @@ impl Text<'_> {
         });
         let fits = format!("It fits on {gpu}, with {} to spare", size::format(fit.spare_bytes));
         let headline = match fit.fits {
+            Some(true) if !fit.saw_forward_pass => paint(
+                WARY,
+                &format!(
+                    "The job ran no forward pass that memgauge could see. What it did allocate fits \
+                     on {gpu}, with {} to spare.",
+                    size::format(fit.spare_bytes)
+                ),
+            ),
             Some(true) if leaks => paint(WARY, &format!("{fits}, until a leak uses that up.")),
             Some(true) => paint(GOOD.bold(), &format!("{fits}.")),
             Some(false) => paint(BAD, &format!("It does not fit on {gpu}.")),
-            None => {
-                paint(WARY, &format!("No verdict for {gpu}: the job stopped for another reason."))
-            }
+            None => paint(WARY, &format!("No verdict for {gpu}.")),
         };
-        let caveat = match fit.fits {
-            Some(true) if fit.stopped_early => paragraph(&format!(
+        let advice = match (fit.fits, report.outcome) {
+            (Some(true), Outcome::Stopped) => paragraph(&format!(
                 "That covers {}. A later evaluation or a longer batch may need more: raise --steps to reach it.",
                 counted(device.steps, "step")
             )),
-            None => paragraph(
+            (None, Outcome::Failed) => paragraph(
                 "If it runs on a real GPU, it may rely on a value read back, which is always zero here.",
             ),
             _ => String::new(),
         };
+        let caveat = outcome(report) + &advice;
         let sum = [
             (device.peak_reserved_bytes, "reserved by PyTorch at its peak"),
             (fit.overhead_bytes, "allowed for the CUDA context and NCCL (--overhead)"),
@@ -72,12 +81,15 @@ impl Text<'_> {
         format!("{}{caveat}\n{}\n", paragraph(&headline), table(rows.to_vec(), &[0]))
     }
 
-    fn verdict(&self, findings: &[Finding]) -> String {
-        let (device, mut text) = (self.device, self.fit(findings));
+    fn verdict(&self, report: &Report) -> String {
+        let (device, mut text) = (self.device, self.fit(report));
         text += &paragraph(&match device.fatal_oom() {
             Some(_) => paint(BAD, &clean(&self.headline())),
             None => paint(BOLD, &clean(&(self.headline() + &self.headroom()))),
         });
+        if device.fit.is_none() {
+            text += &outcome(report);
+        }
         if let Some(oom) = &device.last_oom {
             let failed = format!(
                 "{} failed, and the job went on. The last was{} ({}). ",
@@ -144,15 +156,25 @@ impl Text<'_> {
     }
 }
 
+/// The line on how the job ended.
+fn outcome(report: &Report) -> String {
+    let Some(message) = report.outcome_message.as_deref().map(clean) else { return String::new() };
+    paragraph(&match report.outcome {
+        Outcome::Finished | Outcome::Stopped => message,
+        Outcome::Failed | Outcome::Killed => paint(BAD, &message),
+        Outcome::Running | Outcome::Unknown => paint(WARY, &message),
+    })
+}
+
 /// The text of `memgauge report`.
 pub fn report(run: &Run) -> String {
     let report = run.report();
     let Some(focus) = run.lead().map(Text) else {
-        let headline = paragraph(&paint(BOLD, "No memory was recorded."));
+        let headline = paragraph(&paint(BOLD, "No memory was recorded.")) + &outcome(&report);
         return join([headline, findings(&report.findings, run.has_ranks()), notes(&report.notes)]);
     };
     join([
-        focus.verdict(&report.findings),
+        focus.verdict(&report),
         findings(report.findings.iter().filter(|it| !focus.covers(it)), run.has_ranks()),
         picture(focus.device),
         focus.holders(),
@@ -203,7 +225,8 @@ pub fn peak(run: &Run, by: Grouping) -> String {
         remarks.insert(0, format!("For the {others}, add --json{or}."));
     }
     join([
-        paragraph(&paint(BOLD, &clean(&focus.peak()))),
+        paragraph(&paint(BOLD, &clean(&focus.peak())))
+            + &if summary.outcome.is_success() { String::new() } else { outcome(&summary) },
         findings(gaps, run.has_ranks()),
         holders(&peak.devices[place].holders, PEAK_HOLDERS, noun, true),
         notes(&remarks),

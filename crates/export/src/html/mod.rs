@@ -57,6 +57,7 @@ pub fn render(run: &Run, focus: &Focus<'_>, scene: &Scene<'_>) -> String {
 fn summary(run: &Run, report: &Report, focus: &Focus<'_>) -> Markup {
     html! {
         h1.failed[focus.device.fatal_oom().is_some()] { (focus.headline()) }
+        @if let Some(message) = &report.outcome_message { p.outcome.failed[report.outcome.is_failure()] { (message) } }
         dl.figures { @for (label, value) in focus.figures() { div { dt { (label) } dd { (value) } } } }
         ul.findings {
             @for it in report.findings.iter().take(FINDINGS) {

@@ -1,20 +1,24 @@
 //! The recording threads' end of a capture file.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use memgauge_trace::Rank;
 use memgauge_trace::capture::{Position, stage};
 
 use super::drain::{self, Boundary, Drain, Opened};
-use super::file::{Geometry, Settings};
+use super::file::{Capture, Geometry, Settings};
 use crate::warn_once;
 
-/// How long the disk may hold up the job before events are skipped instead.
+/// How long the disk may hold up the job before events are skipped instead. It is halved each time
+/// that it runs out, so a disk that keeps stalling costs the job twice this in all.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// How long it may hold up an explicit start, or the end.
 const LONG_PATIENCE: Duration = Duration::from_secs(20);
+
+/// Steps that end sooner than this after another are left to the drain thread's own timer.
+const STEP_WAKE_INTERVAL: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Flow {
@@ -34,6 +38,9 @@ pub struct Disk {
     flow: Flow,
     /// The drain thread is woken each time the offset passes a multiple of two to this power.
     wake_shift: u32,
+    last_step_wake: Instant,
+    /// What is left of [`PATIENCE`].
+    patience: Duration,
     /// The records of this stretch that outlive it.
     pub digest: Vec<u8>,
 }
@@ -43,7 +50,15 @@ impl Disk {
     pub fn new(settings: Settings) -> io::Result<Self> {
         let wake_shift = Geometry::of(settings.metadata.size_cap).ring_len.ilog2() - 3;
         let drain = drain::spawn(settings)?;
-        Ok(Self { file: None, drain, flow: Flow::Idle, wake_shift, digest: Vec::new() })
+        Ok(Self {
+            file: None,
+            drain,
+            flow: Flow::Idle,
+            wake_shift,
+            last_step_wake: Instant::now(),
+            patience: PATIENCE,
+            digest: Vec::new(),
+        })
     }
 
     pub fn is_idle(&self) -> bool {
@@ -67,12 +82,12 @@ impl Disk {
     }
 
     pub fn path(&self) -> Option<&Path> {
-        self.file.as_ref().map(|file| &*file.path)
+        self.file.as_ref().map(|file| &*file.capture.path)
     }
 
     /// Whether what is staged would outlive the process.
     pub fn has_stage(&self) -> bool {
-        self.flow == Flow::Writing && self.file.as_ref().is_some_and(|it| it.producer.is_in_file())
+        self.flow == Flow::Writing
     }
 
     #[inline(always)]
@@ -89,10 +104,23 @@ impl Disk {
         };
         let before = producer.position().offset;
         if !producer.push(bytes) {
-            self.flow = wait_for_room(&self.drain, || producer.push(bytes));
+            self.flow = wait_for_room(&self.drain, &mut self.patience, || producer.push(bytes));
         } else if (before ^ producer.position().offset) >> self.wake_shift != 0 {
             self.drain.wake();
         }
+    }
+
+    /// Has the step written at once. Shared memory is lost when a whole container is killed.
+    pub fn step_ended(&mut self) {
+        if self.last_step_wake.elapsed() >= STEP_WAKE_INTERVAL {
+            self.last_step_wake = Instant::now();
+            self.drain.wake();
+        }
+    }
+
+    /// Waits briefly until the ring is empty.
+    pub fn sync(&mut self) {
+        wait(&self.drain, self.patience, || has_caught_up(&self.drain, &mut self.file));
     }
 
     pub fn stall_is_over(&mut self) -> bool {
@@ -124,7 +152,7 @@ impl Disk {
         self.drain.set_rank(rank);
     }
 
-    pub fn close(self) -> Option<PathBuf> {
+    pub fn close(self) -> Option<Capture> {
         self.drain.finish();
         // A stall has had its long wait already.
         wait(
@@ -135,11 +163,11 @@ impl Disk {
         if !self.drain.has_ended() {
             warn_once("the disk is not answering, so the capture is left unfinished");
         }
-        self.file.map(|file| file.path)
+        self.file.map(|file| file.capture)
     }
 
-    pub fn abandon(mut self) {
-        drop(self.file.as_mut().and_then(|file| file.lock.take()));
+    /// A forked child has neither the drain thread nor the ring's memory, so nothing is dropped.
+    pub fn abandon(self) {
         std::mem::forget(self);
     }
 }
@@ -153,12 +181,13 @@ fn has_caught_up(drain: &Drain, file: &mut Option<Opened>) -> bool {
 }
 
 #[cold]
-fn wait_for_room(drain: &Drain, push: impl FnMut() -> bool) -> Flow {
-    if wait(drain, PATIENCE, push) {
+fn wait_for_room(drain: &Drain, patience: &mut Duration, push: impl FnMut() -> bool) -> Flow {
+    if wait(drain, *patience, push) {
         Flow::Writing
     } else if drain.has_ended() {
         Flow::Stopped
     } else {
+        *patience /= 2;
         warn_once(
             "the disk is not keeping up, so some events are skipped; steps are still counted",
         );

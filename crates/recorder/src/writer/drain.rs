@@ -2,21 +2,22 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use memgauge_trace::Rank;
-use memgauge_trace::capture::StreamKind;
+use memgauge_trace::capture::{HEARTBEAT, StreamKind, ring_file};
 
-use super::file::{self, CaptureFile, Settings};
-use super::guarded::Guarded;
+use super::file::{self, Capture, CaptureFile, Settings};
 use super::pages::Pages;
-use super::ring::{Consumer, Producer};
+use super::ring::{Backlog, Consumer, Producer};
 use crate::{spawn_thread, warn_once};
 
 const LEVEL: i32 = 1;
+
+/// How often the ring is drained. It is the most that is lost if shared memory goes with the job.
+const INTERVAL: Duration = Duration::from_millis(50);
 
 /// A cut file loses the chunk that it is cut in. So chunks start small and grow with the file, as
 /// an eighth of what came before, until they are long enough to compress well.
@@ -34,9 +35,7 @@ pub struct Boundary {
 
 /// What the recording threads get of a file that has been made.
 pub struct Opened {
-    pub path: PathBuf,
-    /// Its lock tells readers that we are alive. Only this handle has it, so a child can drop it.
-    pub lock: Option<Guarded>,
+    pub capture: Capture,
     pub producer: Producer,
 }
 
@@ -119,6 +118,10 @@ fn serve(mut settings: Settings, inbox: Arc<Mutex<Inbox>>) {
         thread::park();
     }
     let (folder, missing) = (settings.folder.clone(), settings.metadata.missing.join(" "));
+    if let Some(rings) = settings.ring_folder.clone() {
+        // On a thread of its own, as the captures of earlier jobs may be on a disk that hangs.
+        _ = spawn_thread(move || ring_file::drain_all(&rings));
+    }
     let mut worker = match Worker::new(settings, inbox) {
         Ok(worker) => worker,
         Err(error) => {
@@ -132,7 +135,7 @@ fn serve(mut settings: Settings, inbox: Arc<Mutex<Inbox>>) {
     }
     if let Err(error) = worker.run() {
         worker.file.mark_failed();
-        let path = worker.file.path.display();
+        let path = worker.file.path().display();
         warn_once(&format!(
             "cannot write to {path}: {error}; recording has stopped, and the job goes on"
         ));
@@ -160,24 +163,25 @@ impl Worker {
     }
 
     fn run(&mut self) -> io::Result<()> {
-        // Where the ring is not in the file, this is how much a killed job loses.
-        let interval = Duration::from_millis(if self.file.has_ring() { 1000 } else { 50 });
-        let mut backlog = Vec::new();
+        let (mut backlog, mut last_write) = (Backlog::default(), Instant::now());
         loop {
             let (finish, rank) = {
                 let mut inbox = lock(&self.inbox);
                 (inbox.finish, inbox.rank.take())
             };
-            if rank.is_some() {
-                self.file.update_status(|status| status.rank = rank)?;
+            let has_changed = self.consumer.copy_backlog(&mut backlog);
+            if has_changed || finish || rank.is_some() || last_write.elapsed() >= HEARTBEAT {
+                self.file.check_intact()?;
+                self.file.update_status(|status| status.rank = rank.or(status.rank))?;
+                self.drain(&backlog.records)?;
+                self.file.write_stage(backlog.committed, &backlog.stage)?;
+                last_write = Instant::now();
             }
-            self.consumer.copy_backlog(&mut backlog);
-            self.drain(&backlog)?;
             if finish {
                 self.end_frame()?;
                 return self.file.close();
             }
-            thread::park_timeout(interval);
+            thread::park_timeout(INTERVAL);
         }
     }
 

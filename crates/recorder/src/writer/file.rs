@@ -1,27 +1,45 @@
 //! The capture as a file: its name, its proportions, its making and its closing.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use memgauge_policy::size::MIN_CAP;
-use memgauge_trace::capture::{Header, Position, Status};
-use memgauge_trace::{Metadata, Rank};
+use memgauge_trace::capture::{Amendment, Header, Position, Status};
+use memgauge_trace::{Exit, FileIdentity, Metadata, Rank};
 
 use super::drain::Opened;
 use super::guarded::Guarded;
-use super::ring::{self, Consumer, Producer};
-use crate::fault;
+use super::ring::{self, Consumer};
+use super::shared_memory::{self, RingFile};
+use crate::{fault, warn_once};
 
 /// Where and how to write a capture.
 #[derive(Debug, Clone)]
 pub struct Settings {
     /// The folder, which is made if need be.
     pub folder: PathBuf,
+    /// A folder in local memory for the ring. Without one, a killed job loses its last moments.
+    pub ring_folder: Option<PathBuf>,
     /// The rank, if it is known yet.
     pub rank: Option<Rank>,
     /// The process. Its `size_cap` bounds the file, and is raised to [`MIN_CAP`] if below.
     pub metadata: Metadata,
+}
+
+/// A capture that has been made.
+#[derive(Debug, Clone)]
+pub struct Capture {
+    /// Where it was made.
+    pub path: PathBuf,
+    metadata: Metadata,
+}
+
+impl Capture {
+    /// Records how its process ended. It may wait for the disk without a limit.
+    pub fn set_process_exit(&self, exit: Exit) -> io::Result<()> {
+        Amendment::open(&self.path, &self.metadata)?.set_process_exit(exit)
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -35,11 +53,12 @@ pub struct Geometry {
 
 impl Geometry {
     /// Even uncompressed, a stretch then takes at most an eighth of the cap, and the ring another.
+    /// The ring is small, as Docker gives all of a container's processes 64 MiB of shared memory.
     pub fn of(cap: u64) -> Self {
         let cap = cap.max(MIN_CAP);
         Self {
             cap,
-            ring_len: 1 << (cap / 8).min(2 << 20).ilog2(),
+            ring_len: 1 << (cap / 8).min(1 << 20).ilog2(),
             page_len: (cap / 512).min(64 << 10) as u32,
             stretch_budget: (cap / 16).min(8 << 20),
         }
@@ -47,43 +66,33 @@ impl Geometry {
 }
 
 pub struct CaptureFile {
-    pub path: PathBuf,
+    capture: Capture,
     pub geometry: Geometry,
     file: Guarded,
     header: Header,
+    /// The first bytes of the file, which never change.
+    first_bytes: [u8; Header::COMMITTED_AT],
     pages_start: u64,
     /// The end of the furthest chunk, from `pages_start`.
     pages_len: u64,
+    /// It is removed when this is dropped, by which time the capture says how it ends.
+    _ring_file: Option<RingFile>,
 }
 
 pub fn create(settings: Settings) -> io::Result<(CaptureFile, Opened, Consumer)> {
-    let Settings { folder, rank, mut metadata } = settings;
+    let Settings { folder, ring_folder, rank, mut metadata } = settings;
     let geometry = Geometry::of(metadata.size_cap);
     metadata.size_cap = geometry.cap;
     if fault::injected("slow-disk") {
         std::thread::sleep(std::time::Duration::from_secs(3));
     }
     fs::create_dir_all(&folder)?;
-    let (path, mut file) = create_new(&folder, rank, &metadata)?;
-    // Some file systems have no locks. Readers then cannot tell a running job from a killed one.
-    let lock = OpenOptions::new().write(true).open(&path).ok().filter(|it| it.try_lock().is_ok());
-
+    let (path, file) = create_new(&folder, rank, &metadata)?;
     let Geometry { ring_len, page_len, .. } = geometry;
     let status = Status { rank, ..Status::default() };
-    let mut header = Header {
-        ring_len,
-        page_len,
-        committed: Position::default(),
-        stage: Vec::new(),
-        status,
-        metadata,
-    };
-    let (producer, consumer) =
-        lay_out(&mut file, &mut header).inspect_err(|_| _ = fs::remove_file(&path))?;
-    let pages_start = header.encode().len() as u64 + u64::from(header.ring_len);
-    let lock = lock.and_then(|it| Guarded::new(it).ok());
-    let (opened, file) = (Opened { path: path.clone(), lock, producer }, Guarded::new(file)?);
-    Ok((CaptureFile { path, geometry, file, header, pages_start, pages_len: 0 }, opened, consumer))
+    let header = Header { ring_len, page_len, status, metadata, ..Header::default() };
+    lay_out(&path, file, header, geometry, ring_folder.as_deref())
+        .inspect_err(|_| _ = fs::remove_file(&path))
 }
 
 /// Process ids come round again, in containers every time, so a name may need a number.
@@ -106,42 +115,67 @@ fn create_new(
     }
 }
 
-/// Writes the header and maps the ring. Where mapping fails, the ring stays out of the file.
-fn lay_out(file: &mut File, header: &mut Header) -> io::Result<(Producer, Consumer)> {
-    let mut bytes = header.encode();
-    let (start, len) = (bytes.len(), header.ring_len as usize);
-    // Real zeros, synced, claim the space now. A hole would be a SIGBUS later on a full disk.
-    bytes.resize(start + len, 0);
-    file.write_all(&bytes)?;
-    match file.sync_data() {
-        Err(error)
-            if !matches!(
-                error.kind(),
-                io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported
-            ) =>
-        {
-            return Err(error);
-        }
-        _ => {}
-    }
-    if !fault::injected("mmap")
-        && let Ok(ends) = ring::new(Some(file), start, len)
-    {
-        return Ok(ends);
-    }
-    header.ring_len = 0;
-    header.metadata.missing.push(
-        "The file could not be mapped, so if the job was killed its last 50 ms are missing.".into(),
-    );
-    file.set_len(0)?;
-    file.rewind()?;
-    file.write_all(&header.encode())?;
-    ring::new(None, start, len)
+/// Makes the ring, and writes the header. The file keeps a hole where the ring's records go if the
+/// process is killed.
+fn lay_out(
+    path: &Path,
+    mut file: File,
+    mut header: Header,
+    geometry: Geometry,
+    ring_folder: Option<&Path>,
+) -> io::Result<(CaptureFile, Opened, Consumer)> {
+    header.metadata.original = Some(FileIdentity::of(&file.metadata()?));
+    let (memory, ring_file) = shared_memory::for_ring(ring_folder, &mut header, path)?;
+    let encoded = header.encode();
+    let (producer, consumer) = ring::new(memory, encoded.len(), header.ring_len as usize);
+    let pages_start = encoded.len() as u64 + u64::from(header.ring_len);
+    file.write_all(&encoded)?;
+    file.set_len(pages_start)?;
+
+    let capture = Capture { path: path.to_owned(), metadata: header.metadata.clone() };
+    let file = CaptureFile {
+        capture: capture.clone(),
+        geometry,
+        file: Guarded::new(file)?,
+        header,
+        first_bytes: std::array::from_fn(|at| encoded[at]),
+        pages_start,
+        pages_len: 0,
+        _ring_file: ring_file,
+    };
+    Ok((file, Opened { capture, producer }, consumer))
 }
 
 impl CaptureFile {
-    pub fn has_ring(&self) -> bool {
-        self.header.ring_len > 0
+    pub fn path(&self) -> &Path {
+        &self.capture.path
+    }
+
+    /// Fails if the file was deleted, truncated or overwritten. What is there now is not ours.
+    pub fn check_intact(&self) -> io::Result<()> {
+        let mut file = self.file.get()?;
+        let status = file.metadata()?;
+        #[cfg(unix)]
+        if std::os::unix::fs::MetadataExt::nlink(&status) == 0 {
+            return Err(io::Error::other("it was deleted or moved while it was being written"));
+        }
+        if status.len() < self.pages_start + self.pages_len {
+            return Err(io::Error::other("it was truncated while it was being written"));
+        }
+        let mut first_bytes = [0; Header::COMMITTED_AT];
+        file.rewind()?;
+        file.read_exact(&mut first_bytes)?;
+        if first_bytes != self.first_bytes {
+            return Err(io::Error::other("it was overwritten while it was being written"));
+        }
+        Ok(())
+    }
+
+    /// Writes the events that wait on the stage, for readers that cannot see the ring. All records
+    /// before `committed` must be in the pages.
+    pub fn write_stage(&mut self, committed: Position, stage: &[u8]) -> io::Result<()> {
+        self.write_at(Header::COMMITTED_AT as u64, &committed.to_word().to_le_bytes())?;
+        self.write_at(Header::STAGE_AT as u64, stage)
     }
 
     /// How many pages fit under the cap.
@@ -169,25 +203,33 @@ impl CaptureFile {
         self.write_at(Status::AT as u64, &self.header.status.encode())
     }
 
-    pub fn mark_failed(&mut self) {
-        _ = self.update_status(|status| status.write_failed = true);
+    /// It goes by the path, as the failure may be that the job has closed our descriptor.
+    pub fn mark_failed(&self) {
+        _ = Amendment::open(self.path(), &self.capture.metadata)
+            .and_then(|mut it| it.set_write_failed());
     }
 
     pub fn close(&mut self) -> io::Result<()> {
         let len = self.pages_start + self.pages_len;
         self.update_status(|status| status.closed_len = len)?;
-        if !self.path.try_exists()? {
-            return Err(io::Error::other("it was deleted or moved while it was being written"));
+        let path = self.capture.path.clone();
+        let ours = FileIdentity::of(&self.file.get()?.metadata()?);
+        if !path.metadata().is_ok_and(|it| FileIdentity::of(&it).is_same_file(ours)) {
+            warn_once(&format!(
+                "{} was deleted or moved while it was being written",
+                path.display()
+            ));
+            return Ok(());
         }
-        // The ring is dead weight now. That is worth a copy only while it is much of the file.
+        // The ring's place is unused now. Removing it is worth a copy only while the file is small.
         let ring_len = u64::from(self.header.ring_len);
         if self.pages_len < 8 * ring_len && 2 * len - ring_len <= self.geometry.cap {
-            let name = self.path.file_name().unwrap_or_default().to_string_lossy();
-            let temporary = self.path.with_file_name(format!(".{name}.tmp"));
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            let temporary = path.with_file_name(format!(".{name}.tmp"));
             // The file is whole as it is, so failing here loses nothing.
             if self
                 .copy_without_ring(&temporary)
-                .and_then(|()| fs::rename(&temporary, &self.path))
+                .and_then(|()| fs::rename(&temporary, &path))
                 .is_err()
             {
                 _ = fs::remove_file(temporary);

@@ -1,13 +1,12 @@
 //! Encodes records, and hands them to a file, to memory or to nothing.
 
 use std::io;
-use std::path::PathBuf;
 
 use memgauge_trace::Stacks;
 use memgauge_trace::capture::{Encoder, Record, stage};
 
 use super::disk::Disk;
-use super::file::{Geometry, Settings};
+use super::file::{Capture, Geometry, Settings};
 use super::kept::{History, Kept};
 
 /// Where there is no size cap to derive it from.
@@ -155,7 +154,7 @@ impl Log {
         self.write(Record::Begin { stretch: self.stretch, position });
     }
 
-    pub fn close(self) -> Option<PathBuf> {
+    pub fn close(self) -> Option<Capture> {
         if let Sink::Disk(disk) = self.sink { disk.close() } else { None }
     }
 

@@ -1,8 +1,9 @@
 //! Writes a capture.
 //!
-//! The caller's thread puts each record on a stage or into a ring, both mapped onto the file, so a
+//! The caller's thread puts each record on a stage or into a ring, both in shared memory, so a
 //! record is safe from SIGKILL once its call returns. A thread of the writer's compresses the ring
-//! into pages.
+//! into the file's pages. No other thread touches the file, and nothing is mapped onto it, so what
+//! happens to the output folder cannot reach the job.
 //!
 //! Every so often a new stretch begins. It lists what is live and defines its stacks afresh, so it
 //! can be read alone. That lets old stretches go under the size cap, and keeps our tables small.
@@ -16,16 +17,17 @@ mod kept;
 mod log;
 mod pages;
 mod ring;
+mod shared_memory;
 mod steps;
 mod tracked;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use events::Stage;
-pub use file::Settings;
+pub use file::{Capture, Settings};
 use foldhash::HashMap;
 pub use kept::History;
 pub use log::Destination;
@@ -184,8 +186,16 @@ impl Writer {
         }
     }
 
-    /// Finishes the file, and gives its path.
-    pub fn close(mut self, outcome: Outcome) -> Option<PathBuf> {
+    /// Waits briefly until all that has been recorded is in the file.
+    pub fn sync(&mut self) {
+        self.flush();
+        if let Some(disk) = self.log.disk() {
+            disk.sync();
+        }
+    }
+
+    /// Finishes the file, if one was made.
+    pub fn close(mut self, outcome: Outcome) -> Option<Capture> {
         self.flush();
         if self.log.disk().is_some_and(|it| it.wait_out_stall()) {
             self.rotate();

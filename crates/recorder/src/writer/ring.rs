@@ -1,17 +1,17 @@
-//! The ring of raw records, shared by the recording threads, the drain thread and the file.
+//! The ring of raw records, shared by the recording threads and the drain thread.
 
-use std::fs::File;
-use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use memgauge_trace::capture::{Header, MAX_RECORD_LEN, Position, stage};
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::MmapRaw;
 
 const STAGE_END: usize = Header::STAGE_AT + stage::ENTRIES * stage::ENTRY_LEN;
 
-/// The file from its first byte to the end of its ring, or memory of the same shape.
+type Stage = [[AtomicU64; 4]; stage::ENTRIES];
+
+/// Memory that is laid out like a capture, from its first byte to the end of its ring.
 ///
 /// Bytes from `drained` to `committed` belong to the consumer, and all others to the producer.
 struct Ring {
@@ -29,34 +29,37 @@ pub struct Producer {
     position: Position,
     /// Bytes that are known to be free, which spares us the consumer's cache line.
     room: usize,
-    /// Null if the ring is not in a file.
-    stage: *mut [u64; 4],
+    /// The stage in the map, so that storing an event reads no other cache line.
+    stage: *const Stage,
 }
 
-// SAFETY: the pointer is into the map, which `ring` keeps, and only this value writes through it.
+// SAFETY: the pointer is to atomics in the map, which `ring` keeps.
 unsafe impl Send for Producer {}
 
 /// The only reader of a ring.
 pub struct Consumer(Arc<Ring>);
 
-/// A ring in `file`, which must already have its space on disk, or else in memory.
-pub fn new(file: Option<&File>, start: usize, len: usize) -> io::Result<(Producer, Consumer)> {
-    assert!(len.is_power_of_two() && len > MAX_RECORD_LEN && start >= STAGE_END);
-    let mut options = MmapOptions::new();
-    options.len(start + len);
-    let map = match file {
-        Some(file) => options.map_raw(file)?,
-        None => options.map_anon()?.into(),
-    };
+/// A copy of what waits in the ring and on the stage.
+#[derive(Default)]
+pub struct Backlog {
+    /// The committed bytes that were not released.
+    pub records: Vec<u8>,
+    /// The position after them.
+    pub committed: Position,
+    /// Entries that were torn or stale when they were copied fail their check.
+    pub stage: Vec<u8>,
+}
+
+/// A ring of `len` bytes that begins at `start` in `map`.
+pub fn new(map: MmapRaw, start: usize, len: usize) -> (Producer, Consumer) {
+    assert!(len.is_power_of_two() && len > MAX_RECORD_LEN);
+    assert!(start >= STAGE_END && map.len() >= start + len);
     // Otherwise the first write to each page would stop an allocation for a fault.
     #[cfg(target_os = "linux")]
     let _ = map.advise(memmap2::Advice::PopulateWrite);
     let ring = Arc::new(Ring { map, start, len, drained: AtomicU32::new(0) });
-    let stage = file.map_or(std::ptr::null_mut(), |_| {
-        ring.map.as_mut_ptr().wrapping_add(Header::STAGE_AT).cast()
-    });
-    let position = Position::default();
-    Ok((Producer { ring: ring.clone(), position, room: 0, stage }, Consumer(ring)))
+    let (position, stage) = (Position::default(), std::ptr::from_ref(ring.stage()));
+    (Producer { ring: ring.clone(), position, room: 0, stage }, Consumer(ring))
 }
 
 impl Ring {
@@ -65,6 +68,12 @@ impl Ring {
         // SAFETY: the map is page-aligned and `new` checked that it covers this aligned word. In
         // this process the word is only ever accessed through this reference.
         unsafe { AtomicU64::from_ptr(self.map.as_mut_ptr().add(Header::COMMITTED_AT).cast()) }
+    }
+
+    fn stage(&self) -> &Stage {
+        // SAFETY: `new` checked that the map covers the stage, which is aligned and is only ever
+        // accessed as these atomics.
+        unsafe { &*self.map.as_ptr().add(Header::STAGE_AT).cast() }
     }
 
     /// Where the byte at `offset` lies, and how many lie from there to the ring's end.
@@ -81,18 +90,14 @@ impl Producer {
         self.position
     }
 
-    pub fn is_in_file(&self) -> bool {
-        !self.stage.is_null()
-    }
-
-    /// Puts an event on the file's stage. The next [`Self::push`] makes all that are there stale.
+    /// Puts an event on the stage. The next [`Self::push`] makes all that are there stale.
     #[inline(always)]
     pub fn stage(&mut self, index: usize, entry: stage::Entry) {
-        if index < stage::ENTRIES && self.is_in_file() {
-            let entry = entry.checked(self.position).map(u64::to_le);
-            // SAFETY: `new` checked that the map covers the stage, which is aligned. Nothing in this
-            // process reads it.
-            unsafe { self.stage.add(index).write(entry) };
+        // SAFETY: the pointer came from `Ring::stage`, and `self.ring` keeps the map.
+        if let Some(words) = unsafe { &*self.stage }.get(index) {
+            for (word, value) in words.iter().zip(entry.checked(self.position)) {
+                word.store(value.to_le(), Relaxed);
+            }
         }
     }
 
@@ -132,9 +137,18 @@ impl Consumer {
         self.0.drained.load(Acquire)
     }
 
-    /// Replaces `out` with a copy of all the committed bytes from [`Self::offset`] on.
-    pub fn copy_backlog(&self, out: &mut Vec<u8>) {
+    /// Brings `backlog` up to date, and tells whether anything was recorded since it last was.
+    pub fn copy_backlog(&self, backlog: &mut Backlog) -> bool {
         let committed = Position::from_word(u64::from_le(self.0.committed().load(Acquire)));
+        self.copy_records(committed, &mut backlog.records);
+        let words = self.0.stage().iter().flatten();
+        let stage: Vec<u8> = words.flat_map(|word| word.load(Relaxed).to_ne_bytes()).collect();
+        let has_changed = committed != backlog.committed || stage != backlog.stage;
+        (backlog.committed, backlog.stage) = (committed, stage);
+        has_changed
+    }
+
+    fn copy_records(&self, committed: Position, out: &mut Vec<u8>) {
         // The word lies in a file that others could write to, so it is not trusted as a bound.
         let len = (committed.offset.wrapping_sub(self.offset()) as usize).min(self.0.len);
         let (source, room) = self.0.locate(self.offset());

@@ -48,6 +48,9 @@ impl Writer {
             self.log.write_lasting(Record::Stat(device, name, value));
         }
         self.log.write_lasting(Record::Step(step));
+        if let Some(disk) = self.log.disk() {
+            disk.step_ended();
+        }
         // Ending a little early keeps steps whole.
         self.rotate_past(self.log.stretch_budget() / 4 * 3);
     }

@@ -2,7 +2,7 @@ use std::io::Read;
 
 use super::varint::Cursor;
 use super::{Error, Position, stage};
-use crate::{Metadata, Rank};
+use crate::{Exit, Exits, Metadata, Rank};
 
 /// The first bytes of every capture.
 pub const MAGIC: [u8; 8] = *b"\x89MGAUGE\n";
@@ -39,7 +39,7 @@ impl Status {
     /// Where it lies in the file.
     pub const AT: usize = 40;
     /// Its length in the file.
-    pub const LEN: usize = FIXED_LEN - Self::AT;
+    pub const LEN: usize = Header::PROCESS_EXIT_AT - Self::AT;
 
     /// Its bytes in the file.
     pub fn encode(&self) -> [u8; Self::LEN] {
@@ -65,7 +65,7 @@ impl Status {
 }
 
 /// Everything in front of the ring.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Header {
     /// The ring's length, a power of two, or 0 if the file has none.
     pub ring_len: u32,
@@ -77,6 +77,8 @@ pub struct Header {
     pub stage: Vec<u8>,
     /// See [`Status`].
     pub status: Status,
+    /// How the process and its job ended. Other processes may fill this in.
+    pub exits: Exits,
     /// The recorded process.
     pub metadata: Metadata,
 }
@@ -85,8 +87,16 @@ impl Header {
     /// Where [`Self::committed`] lies in the file, as one aligned little-endian word.
     pub const COMMITTED_AT: usize = 32;
 
+    pub(super) const PROCESS_EXIT_AT: usize = 58;
+    pub(super) const COMMAND_EXIT_AT: usize = 60;
+
     /// Where the stage lies in the file.
     pub const STAGE_AT: usize = FIXED_LEN;
+
+    /// Whether the recorder may still write to the file.
+    pub fn is_open(&self) -> bool {
+        self.status.closed_len == 0 && !self.status.write_failed
+    }
 
     /// Its bytes in the file, with an empty stage.
     pub fn encode(&self) -> Vec<u8> {
@@ -100,6 +110,8 @@ impl Header {
         out.extend(crc32fast::hash(&out).to_le_bytes());
         out.extend(self.committed.to_word().to_le_bytes());
         out.extend(self.status.encode());
+        out.extend(self.exits.process.encode());
+        out.extend(self.exits.command.encode());
         out.resize(FIXED_LEN + stage_len(self.ring_len), 0);
         out.extend(metadata);
         out
@@ -111,7 +123,7 @@ impl Header {
         if !has_magic(&fixed) {
             return Err(Error::NotACapture);
         }
-        let Some((words, committed, status)) = split_fixed(&fixed) else { return Ok(None) };
+        let Some((words, committed, status, exits)) = split_fixed(&fixed) else { return Ok(None) };
         let [version, metadata_len, ring_len, page_len, metadata_checksum, checksum] = words;
         if version > VERSION {
             return Err(Error::Version(version));
@@ -132,7 +144,7 @@ impl Header {
         }
         let metadata = serde_json::from_slice(&json).map_err(|_| Error::Header)?;
         let len = (FIXED_LEN + stage.len() + json.len()) as u64;
-        Ok(Some((Self { ring_len, page_len, committed, stage, status, metadata }, len)))
+        Ok(Some((Self { ring_len, page_len, committed, stage, status, exits, metadata }, len)))
     }
 }
 
@@ -140,14 +152,16 @@ fn stage_len(ring_len: u32) -> usize {
     if ring_len > 0 { STAGE_LEN } else { 0 }
 }
 
-fn split_fixed(fixed: &[u8]) -> Option<([u32; 6], Position, Status)> {
+fn split_fixed(fixed: &[u8]) -> Option<([u32; 6], Position, Status, Exits)> {
     let mut cursor = Cursor(fixed.get(MAGIC.len()..FIXED_LEN)?);
     let mut words = [0; 6];
     for word in &mut words {
         *word = u32::from_le_bytes(cursor.array()?);
     }
     let committed = Position::from_word(u64::from_le_bytes(cursor.array()?));
-    Some((words, committed, Status::decode(&mut cursor)?))
+    let status = Status::decode(&mut cursor)?;
+    let [process, command] = [cursor.array()?, cursor.array()?].map(Exit::decode);
+    Some((words, committed, status, Exits { process, command }))
 }
 
 /// The next `len` bytes, or fewer at the end of the input.

@@ -3,20 +3,25 @@
 //! This module turns facts into bytes and files into a [`Trace`](crate::Trace). Deciding what to
 //! write and when is the recorder's job.
 
+mod amend;
 mod assemble;
 mod chunk;
 mod decode;
 mod encode;
 mod header;
+mod liveness;
 mod read;
 mod record;
 mod ring;
+pub mod ring_file;
 pub mod stage;
 mod varint;
 
+pub use amend::Amendment;
 pub use chunk::{Chunk, StreamKind};
 pub use encode::Encoder;
 pub use header::{Header, MAGIC, Status, VERSION, has_magic};
+pub use liveness::{HEARTBEAT, RecorderState};
 pub use read::{read, read_header, read_stretches};
 pub use record::{DeviceRecord, MAX_RECORD_LEN, MAX_STRETCH_LEN, Record, StepRecord};
 pub use ring::Position;

@@ -4,8 +4,10 @@ use std::io::Read;
 use super::assemble::Assembler;
 use super::decode::Decoder;
 use super::header::read_up_to;
-use super::{Chunk, Error, Header, MAX_STRETCH_LEN, Position, Record, StreamKind, ring, stage};
-use crate::{CaptureInfo, Ending, Metadata, Origin, Trace};
+use super::{
+    Chunk, Error, Header, MAX_STRETCH_LEN, Position, Record, RecorderState, StreamKind, ring, stage,
+};
+use crate::{CaptureInfo, Ending, Exit, Exits, Metadata, Origin, Trace};
 
 /// Compressed streams in the order in which they were written, each by part.
 type Streams = BTreeMap<(u32, StreamKind), BTreeMap<u32, Vec<u8>>>;
@@ -21,15 +23,23 @@ pub fn read_header(mut input: impl Read) -> Result<Option<Header>, Error> {
 
 /// Reads a capture in one pass, keeping all that is whole.
 ///
-/// `writer_alive` tells whether the recorder held the file's lock when reading began. One pass is
-/// enough even then: bytes leave the ring only after they are in a page, and pages are read later.
-pub fn read(mut input: impl Read, writer_alive: bool) -> Result<Trace, Error> {
-    let Some((header, header_len)) = Header::read(&mut input)? else {
-        let (metadata, ending) = (Metadata::default(), Ending::Cut);
-        let info = CaptureInfo { metadata, ending, capped: false, damaged: false };
+/// If the capture is not closed, `find_recorder` is asked what has become of its recorder. One pass
+/// is enough while it runs: bytes leave the ring only after they are in a page, and pages are read
+/// later.
+pub fn read(
+    mut input: impl Read,
+    find_recorder: impl FnOnce(&Header) -> RecorderState,
+) -> Result<Trace, Error> {
+    let Some((mut header, header_len)) = Header::read(&mut input)? else {
+        let (metadata, ending, exits) = (Metadata::default(), Ending::Cut, Exits::default());
+        let info = CaptureInfo { metadata, ending, exits, capped: false, damaged: false };
         return Ok(Trace { origin: Origin::Capture(info.into()), ..Trace::default() });
     };
-    let ring = read_up_to(&mut input, header.ring_len)?;
+    let recorder = if header.is_open() { find_recorder(&header) } else { RecorderState::default() };
+    let mut ring = read_up_to(&mut input, header.ring_len)?;
+    if let Some(newest) = recorder.newest.filter(|it| it.ring.len() == ring.len()) {
+        (header.committed, header.stage, ring) = (newest.committed, newest.stage, newest.ring);
+    }
     let (streams, pages_len) = read_pages(&mut input, header.page_len)?;
     // Adds the latest stretch, which begins at `begin` and goes on in the ring and on the stage.
     let add_latest = |assembler: &mut Assembler, mut bytes: Vec<u8>, begin: Position| {
@@ -69,12 +79,16 @@ pub fn read(mut input: impl Read, writer_alive: bool) -> Result<Trace, Error> {
         _ if status.write_failed => Ending::WriteFailed,
         Some(outcome) => Ending::Closed(outcome),
         None if status.closed_len > 0 => Ending::Cut,
-        None if writer_alive => Ending::Running,
-        None => Ending::Abrupt,
+        None if header.exits.process != Exit::NotSeen => Ending::Abrupt,
+        None => match recorder.is_alive {
+            Some(true) => Ending::Running,
+            Some(false) => Ending::Abrupt,
+            None => Ending::Unfinished,
+        },
     };
     let damaged = assembler.inconsistent || (ending == Ending::Cut && !cut);
-    let info =
-        CaptureInfo { metadata: header.metadata.clone(), ending, capped: status.capped, damaged };
+    let Header { metadata, exits, .. } = header;
+    let info = CaptureInfo { metadata, ending, exits, capped: status.capped, damaged };
     Ok(Trace { origin: Origin::Capture(info.into()), rank: status.rank, ..assembler.trace })
 }
 

@@ -1,0 +1,63 @@
+//! Adds to a capture what became known after its recorder stopped writing.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, Seek, SeekFrom, Write};
+use std::path::Path;
+
+use super::ring_file::Newest;
+use super::{Header, Status};
+use crate::{Exit, Metadata};
+
+/// A capture that is open for changes to its header and its ring.
+pub struct Amendment {
+    pub(super) file: File,
+    /// The header, as it was when the file was opened.
+    pub header: Header,
+    ring_at: u64,
+}
+
+impl Amendment {
+    /// Opens the file at `path`, but only if it is the capture that has this `metadata`. The user
+    /// may have put another file in its place.
+    pub fn open(path: &Path, metadata: &Metadata) -> io::Result<Self> {
+        let mut file = OpenOptions::new().read(true).write(true).open(path)?;
+        match Header::read(&mut file) {
+            Ok(Some((header, ring_at))) if header.metadata == *metadata => {
+                Ok(Self { file, header, ring_at })
+            }
+            _ => Err(io::Error::new(io::ErrorKind::NotFound, "it is no longer this capture")),
+        }
+    }
+
+    /// Records how the recorded process ended.
+    pub fn set_process_exit(&mut self, exit: Exit) -> io::Result<()> {
+        self.write_at(Header::PROCESS_EXIT_AT as u64, &exit.encode())
+    }
+
+    /// Records how the command of `memgauge run` ended.
+    pub fn set_command_exit(&mut self, exit: Exit) -> io::Result<()> {
+        self.write_at(Header::COMMAND_EXIT_AT as u64, &exit.encode())
+    }
+
+    /// Records that the recorder stopped because it could not write.
+    pub fn set_write_failed(&mut self) -> io::Result<()> {
+        let status = Status { write_failed: true, ..self.header.status };
+        self.write_at(Status::AT as u64, &status.encode())
+    }
+
+    /// Stores the records that a dead process left in shared memory. The position is written last,
+    /// so that a reader never looks for records that are not there yet.
+    pub(super) fn store(&mut self, newest: &Newest) -> io::Result<()> {
+        if self.file.metadata()?.len() < self.ring_at + newest.ring.len() as u64 {
+            return Err(io::Error::new(io::ErrorKind::NotFound, "the capture is cut off"));
+        }
+        self.write_at(self.ring_at, &newest.ring)?;
+        self.write_at(Header::STAGE_AT as u64, &newest.stage)?;
+        self.write_at(Header::COMMITTED_AT as u64, &newest.committed.to_word().to_le_bytes())
+    }
+
+    fn write_at(&mut self, at: u64, bytes: &[u8]) -> io::Result<()> {
+        self.file.seek(SeekFrom::Start(at))?;
+        self.file.write_all(bytes)
+    }
+}

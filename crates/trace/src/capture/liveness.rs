@@ -1,0 +1,58 @@
+//! Finds out whether the recorder of a capture that is not closed is still running.
+//!
+//! It does not rely on locks in the output folder. SMB refuses writes beside a lock, and Lustre with
+//! `localflock` does not show a lock to other machines.
+
+use std::fs::{File, TryLockError};
+use std::path::Path;
+use std::time::Duration;
+
+use super::Header;
+use super::ring_file::{Newest, RingFile};
+use crate::FileIdentity;
+
+/// A recorder writes to its capture at least this often.
+pub const HEARTBEAT: Duration = Duration::from_secs(10);
+
+/// A capture that is unchanged for this long has no recorder. By default, NFS may hold a write back
+/// for 30 seconds on one machine, and then cache the file's time for 60 more on another.
+const SILENCE: Duration = Duration::from_secs(180);
+
+/// What has become of the recorder of a capture. The default is that nothing is known.
+#[derive(Debug, Default)]
+pub struct RecorderState {
+    pub(super) is_alive: Option<bool>,
+    pub(super) newest: Option<Newest>,
+}
+
+impl RecorderState {
+    /// Looks for the recorder of `file`, which was opened at `path` and has this `header`.
+    ///
+    /// If the recorder died on this machine, its last records are moved into the file.
+    pub fn find(path: &Path, file: &File, header: &Header) -> Self {
+        let Some(ring) = RingFile::of(&header.metadata) else {
+            return Self { is_alive: is_being_written(file, header), newest: None };
+        };
+        // This reader has the records either way, also if it may not write to the capture.
+        _ = ring.drain_into(path);
+        let is_alive = ring.is_locked.or_else(|| is_being_written(file, header));
+        Self { is_alive, newest: Some(ring.newest) }
+    }
+}
+
+/// `None` for a copy, which says nothing of what happened after it was made.
+fn is_being_written(file: &File, header: &Header) -> Option<bool> {
+    let status = file.metadata().ok().filter(|it| it.is_file())?;
+    let Some(original) = header.metadata.original else { return is_locked(file) };
+    let age = status.modified().ok()?.elapsed().unwrap_or_default();
+    original.is_same_file(FileIdentity::of(&status)).then_some(age < SILENCE)
+}
+
+/// A recorder that does not name its original file holds a lock on it instead.
+fn is_locked(file: &File) -> Option<bool> {
+    match file.try_lock_shared() {
+        Ok(()) => file.unlock().ok().map(|()| false),
+        Err(TryLockError::WouldBlock) => Some(true),
+        Err(TryLockError::Error(_)) => None,
+    }
+}
