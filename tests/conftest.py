@@ -39,6 +39,7 @@ def runs(tmp_path_factory):
                 MEMGAUGE,
                 "dry-run",
                 "--gpu=rtx4090",
+                "--allow-write=.",
                 "--",
                 sys.executable,
                 "-E",

@@ -140,7 +140,8 @@ def test_what_it_saved_can_be_opened_lazily_and_nothing_is_received(job):
     assert not (job.folder / "new.safetensors").exists()
 
 
-def test_no_checkpoint_is_overwritten_deleted_or_left_behind(job):
+@pytest.mark.parametrize("faults", ["", "overlay"])
+def test_no_checkpoint_is_overwritten_deleted_or_left_behind(job, faults):
     save = """
         import fsspec, io, pathlib, shutil, tempfile
         import torch.distributed.checkpoint as dcp
@@ -177,9 +178,9 @@ def test_no_checkpoint_is_overwritten_deleted_or_left_behind(job):
     """
     assert job.write(save + rotate).python("cpu", "1").stdout == "[7.0, 7.0, 7.0, 7.0]\n"
     before = tree(job.folder)
-    result = job.dry_run(arguments=["cuda", "2"])
+    result = job.dry_run(arguments=["cuda", "2"], env={"MEMGAUGE_FAULT": faults})
     assert result.stdout.startswith("[0.0, 0.0, 0.0, 0.0]\n")
-    assert tree(job.folder) == {**before, "log.txt": b"trained"}
+    assert tree(job.folder) == before
     assert not (job.folder / "run/checkpoint-2").exists()
 
 
@@ -224,58 +225,8 @@ def test_no_tracker_hears_of_it_even_if_the_script_insists(job):
     assert list(tree(job.folder)) == ["job.py"]
 
 
-def test_rotation_pointers_and_other_formats_are_safe_too(job):
-    source = """
-        import numpy, pathlib
-        step, folder = sys.argv[1], f"run/checkpoint-{sys.argv[1]}"
-        if os.path.exists("run/checkpoint-1"):
-            rmtree("run/checkpoint-1"), remove("run/newest")
-        os.makedirs(f"{folder}.tmp/shards")
-        torch.save(torch.ones(1), f"{folder}.tmp/shards/0.pt")
-        os.rename(f"{folder}.tmp", folder)
-        assert torch.load(f"{folder}/shards/0.pt", weights_only=True) == 1
-        os.symlink(f"checkpoint-{step}", "run/newest")
-        pathlib.Path("run/latest").write_text(step)
-        numpy.savez("arrays.npz", step=int(step))
-        program = torch.export.export(torch.nn.Linear(1, int(step)), (torch.ones(1),))
-        torch.export.save(program, "exported.pt2")
-        if step == "2":
-            os.write(os.open("exported.pt2", os.O_WRONLY), b"junk"), os.truncate("arrays.npz", 0)
-    """
-    early = "from os import remove\nfrom shutil import rmtree\nimport os, sys, torch\n"
-    job.write(source, prelude=early).python("1")
-    before = tree(job.folder)
-    job.dry_run(arguments=["2"])
-    assert tree(job.folder) == before
-    names = sorted(path.name for path in (job.folder / "run").iterdir())
-    assert names == ["checkpoint-1", "latest", "newest"]
-    assert (job.folder / "run/newest").readlink().name == "checkpoint-1"
-
-
 def test_a_job_that_never_uses_the_gpu_is_told_so(job):
     assert "put nothing on the GPU" in job.write("spike(1)").dry_run().stderr
-
-
-def test_a_real_runs_results_and_logs_stay_as_they_are(job):
-    job.write("""
-        import pathlib, shutil
-        value = str(torch.ones(1, device=sys.argv[1]).item())
-        os.makedirs("results", exist_ok=True)
-        pathlib.Path("results/eval.json").write_text(value)
-        with open("train.log", "a") as log:
-            log.write(value)
-        pathlib.Path("best.tmp").write_text(value), os.replace("best.tmp", "best.txt")
-        for _ in range(2):
-            pathlib.Path(f"own-{sys.argv[1]}.txt").write_text(value)
-        print(*(open(it).read() for it in ("results/eval.json", "train.log", "best.txt")))
-        if sys.argv[1] == "cuda":
-            shutil.rmtree("results")
-    """).python("cpu")
-    before = tree(job.folder)
-    assert job.dry_run(arguments=["cuda"]).stdout.startswith("0.0 1.00.0 0.0\n")
-    assert tree(job.folder) == {**before, "own-cuda.txt": b"0.0"}
-    (note,) = (it for it in job.report()["notes"] if "earlier run" in it)
-    assert note.endswith("dropped: eval.json, train.log, best.txt.")
 
 
 def test_a_transformers_trainer_gets_through_its_evaluation(job):

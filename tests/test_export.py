@@ -78,7 +78,7 @@ def test_pytorch_reads_a_cuda_capture_and_agrees_on_the_totals(job, settings):
         del waiting
         torch.cuda.memory._dump_snapshot("theirs.pickle")
         os._exit(0)
-    """).dry_run("--steps=99", env={"PYTORCH_CUDA_ALLOC_CONF": settings})
+    """).dry_run("--steps=99", "--allow-write=.", env={"PYTORCH_CUDA_ALLOC_CONF": settings})
     ours = export(job.out, job.folder / "ours.pickle")
     theirs = pickle.loads((job.folder / "theirs.pickle").read_bytes())
 

@@ -1,8 +1,10 @@
 """The job is killed, the disk fills, a proof fails: the evidence stays and the job is unharmed."""
 
 import signal
+from pathlib import Path
 
-from support import MiB, inspect, kinds, warnings
+import pytest
+from support import MiB, eventually, inspect, kinds, report, warnings
 
 
 def test_a_job_killed_in_a_spike_leaves_the_spike(job):
@@ -65,12 +67,12 @@ def fill_the_disk(job, limit):
 
 
 def test_a_disk_that_fills_is_one_warning_and_what_was_written_stays(job):
-    result = fill_the_disk(job, 2 * MiB + 100_000)
+    result = fill_the_disk(job, MiB + 100_000)
     (warning,) = warnings(result)
     assert "File too large" in warning
     assert result.stdout.startswith("trained\n")
     found = job.report()
-    assert kinds(found) == ["truncated"]
+    assert (kinds(found), found["outcome"]) == (["truncated"], "finished")
     assert "could no longer be written" in found["findings"][0]["message"]
     assert found["devices"][0]["events"] > 100_000
 
@@ -84,6 +86,59 @@ def test_a_folder_that_vanishes_is_one_warning(job):
     result = job.write("import shutil; spike(1); shutil.rmtree('memgauge-out'); spike(2)").run()
     (warning,) = warnings(result)
     assert "deleted or moved" in warning
+
+
+@pytest.mark.parametrize(
+    ("damage", "left", "cause"),
+    [
+        ("os.truncate(path, 0)", b"", "truncated"),
+        ("open(path, 'r+b').write(b'mine' * 500_000)", b"mine" * 500_000, "overwritten"),
+    ],
+    ids=["truncated", "overwritten"],
+)
+def test_a_capture_that_is_damaged_is_one_warning_and_is_left_alone(job, damage, left, cause):
+    result = job.write(f"""
+        import glob
+        update(), time.sleep(0.3)
+        (path,) = glob.glob("memgauge-out/*")
+        {damage}
+        for _ in range(20_000):
+            torch.empty(8)
+        print("trained")
+    """).run()
+    (warning,) = warnings(result)
+    assert (result.stdout, cause in warning) == ("trained\n", True)
+    assert [path.read_bytes() for path in job.captures()] == [left]
+
+
+KILLED_IN_A_SESSION = """
+    import memgauge
+    with memgauge.Session("memgauge-out"):
+        update(), update()
+        print(*{it.split()[-1] for it in open("/proc/self/maps") if "memgauge-" in it}, flush=True)
+        kept = spike(300)
+        os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_with_no_supervisor_the_next_reader_drains_the_ring_of_a_killed_job(job):
+    ring = Path(job.write(KILLED_IN_A_SESSION).python(code=-signal.SIGKILL).stdout.strip())
+    assert ring.parent == Path("/dev/shm")
+    assert (job.report()["outcome"], ring.exists()) == ("killed", False)
+    copy = job.folder / "copy.memgauge"
+    copy.write_bytes(job.captures()[0].read_bytes())
+    found = report(copy)
+    assert (found["outcome"], found["devices"][0]["steps"]) == ("killed", 2)
+    assert found["devices"][0]["final_requested_bytes"] // MiB == 300
+
+
+def test_the_next_recorder_drains_rings_that_nobody_has_read(job):
+    import memgauge
+
+    ring = Path(job.write(KILLED_IN_A_SESSION).python(code=-signal.SIGKILL).stdout.strip())
+    with memgauge.Session(job.folder / "next"):
+        assert eventually(lambda: not ring.exists())
+    assert job.report()["devices"][0]["final_requested_bytes"] // MiB == 300
 
 
 def test_a_disk_that_is_slow_to_make_the_file_costs_events_but_not_the_figures(job):
@@ -113,6 +168,7 @@ def test_a_job_that_closes_our_descriptors_keeps_its_own_files(job):
     assert {path.read_text() for path in job.folder.glob("own*")} == {"mine"}
     (warning,) = warnings(result)
     assert "closed its descriptor" in warning
+    assert kinds(job.report()) == ["truncated"]
 
 
 def test_a_job_that_runs_out_of_address_space_can_still_catch_that(job):
@@ -174,6 +230,22 @@ def test_a_handler_that_passes_our_signal_back_to_us_is_no_loop(job):
         with memgauge.Session("memgauge-out", window=window):
             os.kill(os.getpid(), signal.SIGUSR1)
     """).python()
+
+
+def test_a_job_that_replaces_our_signal_handler_is_warned(job):
+    result = job.write("""
+        import memgauge
+        window = memgauge.Window(10, 12, signal=signal.SIGUSR2)
+        with memgauge.Session("first", window=window):
+            time.sleep(0.3)
+        print("so far so good", file=sys.stderr, flush=True)
+        with memgauge.Session("second", window=window):
+            signal.signal(signal.SIGUSR2, print), time.sleep(1)
+        assert signal.getsignal(signal.SIGUSR2) is print
+    """).python()
+    assert result.stderr.startswith("so far so good\n")
+    (warning,) = warnings(result)
+    assert f"replaced the handler of signal {signal.SIGUSR2:d}" in warning
 
 
 def test_a_library_can_allocate_as_it_loads_while_a_new_thread_does_during_a_backward_pass(job):

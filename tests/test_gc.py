@@ -339,3 +339,23 @@ def test_the_report_gives_the_time_lost_and_the_flag_that_saves_it(tmp_path):
     assert (rank["pause_us"], rank["longest_us"]) == (sum(pauses), max(pauses))
     assert found["gc"]["elapsed_us"] > found["gc"]["lost_us"] == sum(pauses)
     assert kinds(train(tmp_path / "auto", gc="auto")) == []
+
+
+@pytest.mark.parametrize("freezer", ["memgauge", "the job"])
+def test_frozen_tensors_and_models_are_found_and_stay_frozen(job, freezer):
+    job.write(f"""
+        import gc, memgauge
+        model = torch.nn.Linear(1024, 1024, bias=False)
+        with memgauge.Session("outer", gc={"auto" if freezer == "memgauge" else None!r}) as outer:
+            for _ in range(10):
+                outer.step()
+            if {freezer != "memgauge"}:
+                gc.freeze()
+            young = []
+            with memgauge.Session("memgauge-out") as inner:
+                inner.step()
+            unfrozen = gc.get_objects()
+            assert any(it is young for it in unfrozen) and not any(it is model for it in unfrozen)
+    """).python()
+    found = {it["name"]: it["bytes"] for it in job.report()["devices"][0]["kinds"]}
+    assert found == {"parameters": 4 << 20}

@@ -173,7 +173,7 @@ def test_an_oom_that_skips_stop_leaves_a_snapshot_beside_memgauge_runs_capture(j
             kept = spike(size, "{where}")
             update()
     """)
-    result = job.run(code=1) if where == "cpu" else job.dry_run(code=1)
+    result = job.run(code=1) if where == "cpu" else job.dry_run("--allow-write=dumps", code=1)
     (path,) = (job.folder / "dumps").iterdir()
     assert (spikes_in(path), report(path)["devices"][0]["ooms"]) == ([5, 6], 1)
     assert (job.report()["devices"][0]["steps"], warnings(result)) == (2, [])

@@ -57,11 +57,10 @@ def test_a_hog_is_blamed_and_not_the_small_request_that_failed(failing, tmp_path
     assert "asked for 30.0 MiB" in finding.message
     assert "close call" in finding.message
     assert torch.cuda.memory_allocated() < 100 * MiB
-    assert (
-        cli("report", tmp_path)
-        .stdout.splitlines()[0 if failing.kind == "snapshot" else 7]
-        .endswith(": full.")
-    )
+    first_lines = cli("report", tmp_path).stdout.splitlines()[
+        : 1 if failing.kind == "snapshot" else 9
+    ]
+    assert first_lines[-1].endswith(": full.")
 
 
 def test_a_request_far_too_large_is_no_close_call(failing, tmp_path):
@@ -126,7 +125,9 @@ def test_the_jobs_own_limit_is_not_taken_for_someone_elses_memory(failing, tmp_p
     with failing():
         block(1500), block(1000)
     torch.cuda.set_per_process_memory_fraction(1.0)
-    assert (verdict(tmp_path).kind, "own limit" in verdict(tmp_path).message) == ("oom_full", True)
+    # A snapshot does not hold a limit that was set by a call.
+    message, is_recorded = verdict(tmp_path).message, failing.kind == "capture"
+    assert (verdict(tmp_path).kind, "own limit" in message) == ("oom_full", is_recorded)
 
 
 def test_on_the_cpu_the_system_refuses(tmp_path):

@@ -45,6 +45,7 @@ def real(tmp_path_factory):
             "--gpu=h100",
             f"--capacity={capacity}",
             "--overhead=0",
+            "--allow-write=.",
             "--",
         ]
         arguments = [sys.executable, "-E", "job.py", SEEDS, *TYPED]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -51,7 +52,7 @@ class Accelerator:
 
     def attach_tracker(self) -> str | None:
         """Why the allocator cannot be heard natively, or None once it is."""
-        return _native.attach_cuda_tracker(entries_have_pools=torch.__version__ >= "2.8.0a0")
+        return _native.attach_cuda_tracker()
 
     def devices(self) -> list[tuple[str, int]]:
         """The name and the capacity of each. This makes no context on any of them."""
@@ -82,6 +83,17 @@ class Accelerator:
         # Some releases leave the device that was asked about as the current one.
         with self.module.device(index):
             return float(ask(index))
+
+    def settings_variable(self) -> str:
+        """The variable that the allocator took its settings from, or "" if none is set."""
+        by_priority = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"]
+        if not torch.version.hip:
+            del by_priority[1]
+        return next((name for name in by_priority if name in os.environ), "")
+
+    def shares_host_memory(self, index: int) -> bool:
+        """True on machines like the DGX Spark, where the GPU has no memory of its own."""
+        return bool(getattr(self.module.get_device_properties(index), "is_integrated", False))
 
     def pinned_bytes(self) -> int | None:
         statistics: Any = getattr(self.module, "host_memory_stats_as_nested_dict", dict)()
@@ -139,8 +151,11 @@ class Accelerator:
         names = inner if hasattr(module, inner[0]) else ("_record_memory_history",)
         return [_torch.after_call(module.__name__, name, callback) for name in names]
 
-    def on_out_of_memory(self, callback: Callable[[], None]) -> None:
-        """For good, on the thread that failed, before the exception. An XPU has no such hook."""
+    def on_out_of_memory(self, callback: Callable[[int, int], None]) -> None:
+        """For good, on the thread that failed, before the exception. An XPU has no such hook.
+
+        It is given the device's index, and the most that its allocator was allowed to hold.
+        """
         native = sys.modules["torch_npu"]._C if self.kind == "npu" else torch._C
         if attach := getattr(native, f"_{self.kind}_attach_out_of_memory_observer", None):
-            attach(lambda *_: callback())
+            attach(lambda index, _request, allowed, _free: callback(index, allowed))

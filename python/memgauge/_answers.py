@@ -67,7 +67,6 @@ class Fit:
     fits: bool | None
     overhead_bytes: int
     spare_bytes: int
-    saw_forward_pass: bool
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -77,11 +77,9 @@ def _try_a_capture() -> tuple[bool, str]:
             try:
                 report = memgauge.load(folder).report()
             finally:
-                recording.stop("finished")
+                recording.stop("finished", 0, False)
     except (OSError, memgauge.ReadError) as error:
         return False, f"this folder cannot hold one ({error}); choose another with --out"
-    if report.findings:
-        return False, "this file system has no locks, so a running job looks like a killed one"
     if any("mapped" in note for note in report.notes):
-        return False, "this file system cannot map files, so a killed job loses its last 50 ms"
+        return False, "/dev/shm cannot be used, so a killed job loses its last 50 ms"
     return True, "in this folder, a killed job loses nothing"

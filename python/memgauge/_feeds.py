@@ -52,7 +52,7 @@ class Feeds:
         """Called before the end of a step is written, and thoroughly before a dump or the end."""
         if not _native.is_listening():
             return self.stop()
-        for kind, feed in self._feeds.items():
+        for kind, feed in self._feeds.copy().items():
             with harmless(f"record {kind} memory"):
                 feed.catch_up(thorough)
                 continue
@@ -67,7 +67,7 @@ class Feeds:
 
     def stop(self) -> None:
         self._cpp_stacks, self._max_entries = None, MAX_ENTRIES
-        for kind, feed in self._feeds.items():
+        for kind, feed in self._feeds.copy().items():
             with harmless(f"stop recording {kind} memory"):
                 feed.stop()
 
@@ -105,13 +105,15 @@ class _Feed:
             source.max_entries = self._max_entries
         source.begin()
         self._source = source
-        # An observer cannot be detached, so there is one at most, and only once it is needed.
-        if not self._observing and (self._oom_watchers or isinstance(source, TorchHistory)):
+        # An observer cannot be detached, so there is one at most.
+        if not self._observing:
             self._observing = True
             self.accelerator.on_out_of_memory(self._out_of_memory)
 
-    def _out_of_memory(self) -> None:
+    def _out_of_memory(self, index: int, allowed_bytes: int) -> None:
         with harmless("record a failed allocation"):
+            device = (self.accelerator.kind, index)
+            _native.set_fact(device, "allowed_at_failure", str(allowed_bytes))
             if isinstance(self._source, TorchHistory):
                 self._source.drain(thorough=True)
             for watcher in list(self._oom_watchers):
@@ -139,6 +141,7 @@ class _Feed:
         for index, (name, capacity) in enumerate(self.accelerator.devices()):
             _native.set_fact((self.accelerator.kind, index), "name", name)
             _native.set_fact((self.accelerator.kind, index), "capacity", str(capacity))
+        _native.set_fact(None, "allocator_variable", self.accelerator.settings_variable())
         _simulation.record_facts()
 
     def catch_up(self, thorough: bool) -> None:

@@ -58,11 +58,15 @@ class Gauges:
         is_current = index == accelerator.current_index()
         if is_current and accelerator.is_capturing_a_graph():
             return
-        claimable, uuid = None, accelerator.uuid(index)
-        if not (uuid and monitor.watch(index, uuid)) and is_current:
+        free = None
+        if accelerator.shares_host_memory(index):
+            # CUDA and NVML count the page cache as used, though the kernel gives it up on demand.
+            free = _native.available_host_bytes()
+        elif not ((uuid := accelerator.uuid(index)) and monitor.watch(index, uuid)) and is_current:
             free = accelerator.free_bytes(index)
-            reserved = accelerator.statistics(index)["reserved_bytes"]["all"]["current"]
-            claimable = None if free is None else free + reserved
+        claimable = None
+        if free is not None:
+            claimable = free + accelerator.statistics(index)["reserved_bytes"]["all"]["current"]
         monitor.describe(
             (accelerator.kind, index),
             accelerator.capacity(index),

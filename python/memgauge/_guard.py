@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import threading
+from collections.abc import Iterator
 from types import TracebackType
 
 from memgauge import _native
@@ -50,3 +53,20 @@ def _passes_through_a_signal_handler(traceback: TracebackType | None) -> bool:
             return True
         traceback = traceback.tb_next
     return False
+
+
+class OneThreadAtATime:
+    """For work that may be skipped. A thread that finds another at it does not wait."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[bool]:
+        """Gives whether this thread may do the work."""
+        acquired = self._lock.acquire(blocking=False)
+        try:
+            yield acquired
+        finally:
+            if acquired:
+                self._lock.release()

@@ -56,28 +56,27 @@ def _describe(name: str, file: str, way: list[Any], tensors: int, nodes: int, st
 
 def _variables() -> Iterator[Variable]:
     """The user's own first, as of two ways of one length the first is taken."""
-    frames = []
-    for innermost in (sys._getframe(), *sys._current_frames().values()):
-        frame: FrameType | None = innermost
-        while frame:
-            if frame not in frames and not frame.f_code.co_filename.startswith(_OURS):
-                frames.append(frame)
-            frame = frame.f_back
-    # Or this frame would refer to itself, and keep every variable until a collection.
-    del innermost
+    frames = [*_callers(sys._getframe(1)), *_native.frames_of_other_threads()]
+    frames = [it for it in frames if not it.f_code.co_filename.startswith(_OURS)]
     frames.sort(key=lambda it: it.f_code.co_filename.startswith(_LIBRARIES))
     for frame in frames:
         file = frame.f_code.co_filename
         yield from ((name, file, value) for name, value in _locals(frame).items())
         if not file.startswith(_LIBRARIES):
-            yield from ((name, file, value) for name, value in list(frame.f_globals.items()))
-    for name, module in list(sys.modules.items()):
+            yield from ((name, file, value) for name, value in frame.f_globals.copy().items())
+    for name, module in sys.modules.copy().items():
         yield name, "", module
+
+
+def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
 
 
 def _locals(frame: FrameType) -> dict[str, Any]:
     """Before 3.13, asking leaves a copy in the frame, which would keep this step's tensors."""
-    shared = frame.f_locals
+    shared = _native.locals_of(frame)
     own = dict(shared)
     is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
     # The frame, the name above and the argument. A fourth would be the job's own `locals()`.

@@ -11,6 +11,9 @@ import contextlib
 import multiprocessing
 import os
 import sys
+import threading
+
+from torch.optim import Optimizer
 
 from memgauge import _milestones, _native, _torch
 from memgauge._gc.driver import Driver
@@ -33,6 +36,7 @@ class Follower(_milestones.Listener):
         self._recording: Recording | None = None
         self._ended = False
         self._driver: Driver | None = None
+        self._lock = threading.RLock()
 
     def begin(self) -> None:
         _milestones.subscribe(self)
@@ -45,16 +49,15 @@ class Follower(_milestones.Listener):
             os.environ.update([self._launch.claim])
             self._record(rank, fresh=True)
 
-    def optimizer_updated(self) -> None:
+    def optimizer_updated(self, optimizer: Optimizer) -> None:
         if self._ended:
             _exit_now()
-        self._record()
-        # Only now: launchers and helpers import torch too, and never take a step.
-        if self._launch.gc and self._recording and not self._driver:
-            every = self._launch.gc
-            self._driver = Driver(
-                GcSchedule("auto" if every == "auto" else int(every)), yields=True
-            )
+        with self._lock:
+            self._record()
+            # Only now: launchers and helpers import torch too, and never take a step.
+            if (every := self._launch.gc) and self._recording and not self._driver:
+                schedule = GcSchedule("auto" if every == "auto" else int(every))
+                self._driver = Driver(schedule, yields=True)
 
     def joined_group(self, rank: int, world_size: int) -> None:
         self._record()
@@ -64,6 +67,7 @@ class Follower(_milestones.Listener):
 
     def _wait(self) -> None:
         self._waiting, self._recording, self._ended, self._driver = True, None, False, None
+        self._lock = threading.RLock()
 
     def _record(self, rank: tuple[int, int | None] | None = None, fresh: bool = False) -> None:
         if not self._waiting or _torch.in_loader_worker():

@@ -19,11 +19,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from memgauge import _holders, _milestones, _native, _proofs, _torch
+from torch.optim import Optimizer
+
+from memgauge import _fork_warning, _holders, _milestones, _native, _proofs, _torch
 from memgauge._feeds import Feeds
 from memgauge._gauges import Gauges
 from memgauge._gc import cycles
-from memgauge._guard import harmless
+from memgauge._guard import OneThreadAtATime, harmless
 from memgauge._labels import Labeller
 
 # Where tensors have to be counted, that may take about this share of the job's time.
@@ -44,11 +46,10 @@ class Recording:
     on_step: list[Callable[[int, bool], None]] = field(default_factory=list)
     has_manual_steps: bool = False
     holder_search: _native.HolderSearch = field(default_factory=_native.HolderSearch)
+    holder_search_turns: OneThreadAtATime = field(default_factory=OneThreadAtATime)
 
     def release(self, error: BaseException | None = None) -> None:
-        self.users -= 1
-        if self.users <= 0:
-            recorder.close(self, _outcome(error), _exit_code(error))
+        recorder.release(self, error)
 
 
 class Recorder(_milestones.Listener):
@@ -68,6 +69,7 @@ class Recorder(_milestones.Listener):
         atexit.register(self._close_all)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_all)
+        _fork_warning.install()
 
     def open(
         self,
@@ -129,6 +131,13 @@ class Recorder(_milestones.Listener):
         """False in a forked child, for those of its parent."""
         return recording in self._recordings
 
+    def release(self, recording: Recording, error: BaseException | None) -> None:
+        """Closes it if nobody else uses it. `error` is the exception that ends this use."""
+        with self._lock:
+            recording.users -= 1
+            if recording.users <= 0:
+                self.close(recording, _outcome(error), _exit_code(error))
+
     def close(
         self,
         recording: Recording,
@@ -164,7 +173,7 @@ class Recorder(_milestones.Listener):
         """Ends a step that the user marks."""
         self.catch_up(thorough=False)
         if not self._labeller.has_optimizer:
-            self._label(by_optimizer=False)
+            self._label(optimizer=None)
         readings = self._end_step(recording, manual=True)
         if self._launched:
             if not (self._leader and self.is_open(self._leader)):
@@ -173,9 +182,9 @@ class Recorder(_milestones.Listener):
                 self._end_step(self._launched, manual=True)
         return readings
 
-    def optimizer_updated(self) -> None:
+    def optimizer_updated(self, optimizer: Optimizer) -> None:
         self.catch_up(thorough=False)
-        self._label(by_optimizer=True)
+        self._label(optimizer)
         # The capture of `memgauge run` comes last, as `--steps` may end the job there.
         for recording in reversed(self._recordings):
             if recording.folder and not recording.has_manual_steps:
@@ -183,10 +192,11 @@ class Recorder(_milestones.Listener):
             elif not recording.folder:
                 recording.handle.step(False)
 
-    def _label(self, by_optimizer: bool) -> None:
-        if self._labeller.is_due(by_optimizer) and any(it.folder for it in self._recordings):
+    def _label(self, optimizer: Optimizer | None) -> None:
+        is_due = self._labeller.is_due(by_optimizer=optimizer is not None)
+        if is_due and any(it.folder for it in self._recordings):
             with harmless("tell parameters from other tensors"):
-                self._labeller.label_at_an_update()
+                self._labeller.label_at_an_update(optimizer)
 
     def _end_step(self, recording: Recording, manual: bool) -> _native.Readings:
         if not self.is_open(recording):
@@ -196,8 +206,10 @@ class Recorder(_milestones.Listener):
         if number is None:
             return readings
         if recording.holder_search.is_due(recording.handle, number):
-            with harmless("look for what holds a leak"):
-                _holders.look(recording.holder_search, number)
+            turn = recording.holder_search_turns.turn()
+            with harmless("look for what holds a leak"), turn as is_my_turn:
+                if is_my_turn:
+                    _holders.look(recording.holder_search, number)
         for listener in tuple(recording.on_step):
             listener(number, manual)
         return readings

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from pathlib import Path
 
 from memgauge import _milestones, _native, _torch
@@ -21,6 +22,8 @@ class Snapshots(_milestones.Listener):
         self._schedule = window and _native.Window(window.first, window.last)
         self._history: History | None = None
         self._at_its_end: Path | None = None
+        # Steps may end on several threads.
+        self._step_lock = threading.RLock()
         if window and window.signal is not None:
             # On every rank: a scheduler sends it to all, and by default it would end the others.
             with harmless("listen for the window's signal"):
@@ -43,7 +46,7 @@ class Snapshots(_milestones.Listener):
         return None
 
     def _step(self, number: int, manual: bool) -> None:
-        with harmless("record the window"):
+        with harmless("record the window"), self._step_lock:
             assert self._schedule
             if self._history:
                 self._history.look_for_oom()

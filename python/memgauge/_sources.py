@@ -51,10 +51,17 @@ class Tracker:
             ]
             if any(usage):
                 theirs[index] = usage
+        agrees = ours == theirs and self._pools_exist()
         if heard != _native.cuda_events_heard():
             return False
-        self._proven, self._compared_at = bool(heard) and ours == theirs, heard
-        return ours != theirs
+        self._proven, self._compared_at = bool(heard) and agrees, heard
+        return not agrees
+
+    def _pools_exist(self) -> bool:
+        """Whether PyTorch has each private pool that the tracker has heard of."""
+        ours = set(_native.cuda_pools()) - {(0, 0)}
+        segments = self._accelerator.snapshot()["segments"] if ours else []
+        return ours <= {tuple(each.get("segment_pool_id", ())) for each in segments}
 
 
 class TorchHistory:

@@ -60,16 +60,34 @@ def live_cpu_blocks() -> Iterator[list[tuple[int, int]]]:
 def _reachable_cpu_storages() -> dict[int, Any]:
     storages = {}
     tensors = _native.instances_of(torch.Tensor)
-    for tensor in tensors:
+    # A gradient has no Python object until it is asked for.
+    for tensor in [*tensors, *gradients(tensors).values()]:
         # Sparse, fake and functional tensors have no plain storage, and each says so its own way.
         with harmless(None):
-            # A gradient has no Python object until it is asked for.
-            if tensor.is_leaf and tensor.grad is not None:
-                tensors.append(tensor.grad)
             storage = tensor.untyped_storage()
             if storage.device.type == "cpu" and storage.data_ptr():
                 storages[storage.data_ptr()] = storage
     return storages
+
+
+_TENSOR_MEMBERS = vars(torch._C.TensorBase)
+# PyTorch's own getters, which no subclass can replace with Python code.
+_get_gradient = _TENSOR_MEMBERS["grad"].__get__
+_is_leaf = _TENSOR_MEMBERS["is_leaf"].__get__
+
+
+def gradients(tensors: list[torch.Tensor], of_this_thread: bool = False) -> dict[int, torch.Tensor]:
+    """The gradients that can safely be read, by the id of their tensor. Call it with plain tensors.
+
+    `of_this_thread` promises that no other thread is working on these tensors.
+    """
+    leaves = [each for each in tensors if _is_leaf(each)]
+    found = (
+        map(_get_gradient, leaves)
+        if of_this_thread
+        else _native.read_gradients(leaves, _get_gradient)
+    )
+    return {id(leaf): it for leaf, it in zip(leaves, found, strict=True) if it is not None}
 
 
 def storages(tensor: torch.Tensor) -> list[tuple[str, int, int, int]]:
@@ -94,8 +112,8 @@ def may_be_mapped(tensor: torch.Tensor) -> bool:
 
 def _attributes(owner: object) -> Iterator[object]:
     """Those in its dict and in its slots. None of its own code runs."""
-    yield from vars(owner).values()
-    for member in (it for base in type(owner).__mro__ for it in vars(base).values()):
+    yield from list(vars(owner).values())
+    for member in (it for base in type(owner).__mro__ for it in list(vars(base).values())):
         if isinstance(member, types.MemberDescriptorType):
             with contextlib.suppress(AttributeError):
                 yield member.__get__(owner)
@@ -117,12 +135,12 @@ def in_loader_worker() -> bool:
     return torch.utils.data.get_worker_info() is not None
 
 
-def after_optimizer_update(callback: Callable[[], None]) -> Undo:
+def after_optimizer_update(callback: Callable[[torch.optim.Optimizer], None]) -> Undo:
     """An update that runs inside another, as in a wrapping optimizer, does not count."""
 
-    def hook(*_: object) -> None:
+    def hook(optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not _inside_two_updates(sys._getframe()):
-            callback()
+            callback(optimizer)
 
     # Where the user compiles the optimizer, this must run rather than be traced.
     return register_optimizer_step_post_hook(_uncompiled(hook)).remove

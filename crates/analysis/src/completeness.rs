@@ -4,7 +4,7 @@ use memgauge_policy::size;
 use memgauge_trace::{CaptureInfo, DeviceTrace, Ending, Exit, Outcome, Start, Trace, fact};
 
 use crate::holders::Holder;
-use crate::outcome_message::{after_steps, describe};
+use crate::outcome_message::{after_steps, describe, ending_note};
 use crate::{Finding, FindingKind, Site, source};
 
 /// What is missing: as findings where history was lost, and as notes where it was never recorded.
@@ -12,6 +12,8 @@ use crate::{Finding, FindingKind, Site, source};
 pub struct Gaps {
     pub findings: Vec<Finding>,
     pub notes: Vec<String>,
+    /// The one among the notes that says how the process ended.
+    pub ending_note: Option<String>,
 }
 
 impl Gaps {
@@ -63,16 +65,17 @@ impl Gaps {
         info: &CaptureInfo,
         at_end: impl FnOnce() -> Option<(u64, Option<Holder>)>,
     ) -> Self {
-        let mut gaps = Self { findings: Vec::new(), notes: info.metadata.missing.clone() };
+        let mut gaps = Self { notes: info.metadata.missing.clone(), ..Self::default() };
         let notes = trace.facts.iter().filter(|((_, key), _)| key.starts_with(fact::NOTE_PREFIX));
         gaps.notes.extend(notes.map(|(_, note)| note.clone()));
         let place = after_steps(trace.steps.count());
+        gaps.ending_note = ending_note(info.ending, &place);
+        gaps.notes.extend(gaps.ending_note.clone());
         match info.ending {
             Ending::Closed(Outcome::GaveUp) => gaps.truncated(None, format!(
                 "The capture ended early, {place}: the recorder had to stop, and its warning says why. \
                  The job went on unrecorded."
             )),
-            // These are the job's outcome, and nothing is missing.
             Ending::Closed(_) | Ending::Running => {}
             Ending::Abrupt if info.exits.process == Exit::Code(0) => {}
             Ending::Abrupt => gaps.findings.push(killed(info, &place, at_end())),

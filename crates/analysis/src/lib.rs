@@ -19,6 +19,7 @@ mod leaks;
 mod lives;
 mod marks;
 mod meaning;
+mod memory_cap;
 mod oom;
 mod outcome;
 mod outcome_message;
@@ -42,6 +43,7 @@ pub use holders::{Attribution, Grouping, Holder};
 pub use kinds::Kind;
 pub use leaks::{Leak, Leaks};
 pub use outcome::{JobEnd, Outcome};
+pub use outcome_message::NO_FORWARD_PASS;
 pub use pauses::{GcPauses, RankPauses};
 pub use report::{
     DevicePeak, DeviceReport, FileReport, Finding, FindingKind, Fit, Oom, Peak, Report, SCHEMA,

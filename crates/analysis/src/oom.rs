@@ -12,7 +12,7 @@ use crate::meaning::Meanings;
 use crate::scan::Moment;
 use crate::site::Sites;
 use crate::view::View;
-use crate::{Finding, FindingKind, Oom, counted, total};
+use crate::{Finding, FindingKind, Oom, counted, memory_cap, total};
 
 const MIB: u64 = 1 << 20;
 
@@ -24,8 +24,10 @@ struct Facts {
     request: u64,
     /// What the allocator could still have got from the device.
     room: u64,
-    /// Whether the device had more, and the job's own limit was in the way.
+    /// Whether the device had more, and a limit that the job is known to have set was in the way.
     capped: bool,
+    /// The device's free bytes, if they were enough and no known limit explains the failure.
+    free_but_refused: Option<u64>,
     requested: u64,
     reserved: u64,
     /// In segments and in no block, and the largest such piece.
@@ -67,8 +69,14 @@ pub fn free_space(state: &State) -> Vec<(u64, u64, Vec<u64>)> {
 impl Facts {
     fn of(view: &View<'_>, state: &State, event: Event, space: &[(u64, u64, Vec<u64>)]) -> Self {
         let (free, reserved) = (event.address, state.usage.reserved);
-        let capped = free >= segment_for(event.size);
-        let allowed = view.latest(stat::LIMIT).map_or(0, |limit| limit.saturating_sub(reserved));
+        let (segment, cap) =
+            (segment_for(event.size), memory_cap::recorded_bytes(view.trace, view.history.device));
+        let had_room = free >= segment;
+        let capped = had_room
+            && cap.map_or(memory_cap::is_in_settings(view.trace), |cap| {
+                reserved.saturating_add(segment) > cap
+            });
+        let allowed = cap.filter(|_| capped).map_or(0, |cap| cap.saturating_sub(reserved));
         let visible = reserved.saturating_add(free);
         let outside = match view.capacity() {
             Some(capacity) => {
@@ -80,8 +88,9 @@ impl Facts {
         };
         Self {
             request: event.size,
-            room: if capped { allowed.min(event.size.saturating_sub(1)) } else { free },
+            room: if had_room { allowed.min(event.size.saturating_sub(1)) } else { free },
             capped,
+            free_but_refused: (had_room && !capped).then_some(free),
             requested: state.usage.requested,
             reserved,
             unused: total(space.iter().map(|it| it.1)),
@@ -110,7 +119,13 @@ impl Facts {
         sufficient.max_by_key(|it| it.1).map_or(FindingKind::OomFull, |it| it.0)
     }
 
+    /// A last sentence on how near the request came to succeeding, if there is one to say.
     fn close_call(&self) -> String {
+        if self.free_but_refused.is_some() {
+            return " Drivers do refuse requests with memory free, mostly on a device that is nearly \
+                    full."
+                .into();
+        }
         let needed = self.requested.saturating_sub(self.pending).saturating_add(self.request);
         let margin = format(needed.abs_diff(self.usable()));
         match needed.abs_diff(self.usable()) > self.usable() / 50 {
@@ -214,8 +229,9 @@ pub fn pinning(live: &[Live], space: &[(u64, u64, Vec<u64>)]) -> Vec<Live> {
 
 fn explain(view: &View<'_>, cause: FindingKind, facts: &Facts, blamed: Option<&Holder>) -> String {
     let Facts { unused, largest, pending, requested, .. } = *facts;
-    let [unused, largest, pending, requested, room, usable] =
-        [unused, largest, pending, requested, facts.room, facts.usable()].map(format);
+    let [unused, largest, pending, requested, usable] =
+        [unused, largest, pending, requested, facts.usable()].map(format);
+    let room = format(facts.free_but_refused.unwrap_or(facts.room));
     let limit =
         if facts.capped { " under the job's own limit (per_process_memory_fraction)" } else { "" };
     let blamed = blamed.map(|it| format!("{} from {}", counted(it.blocks, "block"), it.place()));
@@ -241,11 +257,15 @@ fn explain(view: &View<'_>, cause: FindingKind, facts: &Facts, blamed: Option<&H
         FindingKind::OomExternal => {
             let outside = format(facts.outside.map_or(0, |it| it.0));
             let who = match view.latest(stat::OTHER_PROCESSES) {
-                Some(0) => {
-                    "It is in this process, as for a library with an allocator of its own".into()
-                }
-                Some(bytes) => {
-                    format!("Other processes had {}; nvidia-smi names them", format(bytes))
+                Some(bytes) if bytes >= facts.outside.map_or(0, |it| it.1) / 2 => format!(
+                    "Other processes had {}; nvidia-smi names those that are not in another container",
+                    format(bytes)
+                ),
+                Some(_) => {
+                    "At the last step, little of it was seen in other processes. Look first \
+                            for a library with an allocator of its own, and then for a process \
+                            that started since or is in another container"
+                        .to_owned()
                 }
                 None => {
                     "Look for another process, or a library with an allocator of its own".to_owned()

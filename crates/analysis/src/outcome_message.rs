@@ -5,6 +5,12 @@ use memgauge_trace::{self as trace, Ending, Exit};
 use crate::counted;
 use crate::outcome::{JobEnd, MissingRanks, Outcome, ProcessEnd};
 
+/// The note on a dry run that fits, and did no more than set up.
+pub const NO_FORWARD_PASS: &str =
+    "No forward pass was seen, so this may cover only the job's set-up.";
+
+const RUNNING: &str = "The job is still running; this is its state so far.";
+
 impl JobEnd {
     /// One or two sentences for the first lines of a report. Snapshots have none.
     pub fn message(&self) -> Option<String> {
@@ -14,12 +20,12 @@ impl JobEnd {
             (Outcome::Unknown, _) => {
                 format!("It is not known how the job ended: the recording stops {when}.")
             }
-            (Outcome::Running, _) => "The job is still running; this is its state so far.".into(),
+            (Outcome::Running, _) => RUNNING.to_owned(),
             (Outcome::Finished, _) if self.steps == 0 => "The job finished.".into(),
             (Outcome::Finished, _) => {
                 format!("The job finished after {}.", counted(self.steps, "step"))
             }
-            (Outcome::Stopped, _) => format!("The job was stopped {when}; --steps sets when."),
+            (Outcome::Stopped, _) => stopped(&when),
             (Outcome::Failed, Some(process)) => {
                 format!("The job failed: {} {when}.", cause(process))
             }
@@ -63,6 +69,22 @@ pub(crate) fn after_steps(steps: u64) -> String {
         0 => "before any step had finished".to_owned(),
         steps => format!("after step {steps}"),
     }
+}
+
+/// The note on a process that did not simply finish, for readers of the JSON's `notes`.
+pub(crate) fn ending_note(ending: Ending, when: &str) -> Option<String> {
+    use trace::Outcome::{Interrupted, Raised, StepLimit};
+    Some(match ending {
+        Ending::Closed(Raised) => format!("The job raised an exception {when}."),
+        Ending::Closed(Interrupted) => format!("The job was interrupted {when}."),
+        Ending::Closed(StepLimit) => stopped(when),
+        Ending::Running => RUNNING.to_owned(),
+        _ => return None,
+    })
+}
+
+fn stopped(when: &str) -> String {
+    format!("The job was stopped {when}; --steps sets when.")
 }
 
 fn cause(process: &ProcessEnd) -> String {

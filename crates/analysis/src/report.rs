@@ -27,6 +27,9 @@ pub struct Report {
     pub gc: Option<GcPauses>,
     /// What else bears on the figures.
     pub notes: Vec<String>,
+    /// The notes, without those that the outcome and a dry run's verdict say too.
+    #[serde(skip)]
+    pub other_notes: Vec<String>,
     /// The files that were read.
     pub files: Vec<FileReport>,
     /// The files that could not be.
@@ -37,7 +40,7 @@ impl Report {
     /// A sentence for each unreadable file, and then the notes.
     pub fn remarks(&self) -> impl Iterator<Item = String> {
         let unreadable = self.unreadable.iter().map(|it| format!("{}: {}", it.path, it.message));
-        unreadable.chain(self.notes.iter().cloned())
+        unreadable.chain(self.other_notes.iter().cloned())
     }
 }
 
@@ -122,6 +125,7 @@ pub struct Fit {
     /// The capacity, less that and the reserved peak.
     pub spare_bytes: u64,
     /// False if the job took no step, called no module and ran no backward pass on the device.
+    #[serde(skip)]
     pub saw_forward_pass: bool,
 }
 

@@ -6,7 +6,7 @@ use crate::outcome::JobEnd;
 use crate::summary::DeviceSummary;
 use crate::{
     DevicePeak, DeviceReport, Diff, FileReport, Finding, FindingKind, GcPauses, Grouping, Leaks,
-    Peak, Report, SCHEMA, Summary, Unreadable, diff, holders, imbalance, pauses,
+    NO_FORWARD_PASS, Peak, Report, SCHEMA, Summary, Unreadable, diff, holders, imbalance, pauses,
 };
 
 /// How many holders a report lists for each device. `peak` lists them all.
@@ -20,6 +20,8 @@ pub struct Run {
     pub unreadable: Vec<Unreadable>,
     /// The captures of earlier runs that were left out, oldest first.
     pub earlier: Vec<String>,
+    /// What the command that ran the job has to add to its report.
+    pub launch_notes: Vec<String>,
     /// How the job ended.
     pub end: JobEnd,
     /// Whether some rank is only a file's place among the others.
@@ -47,9 +49,15 @@ impl Run {
         let ends: Vec<_> = summaries().filter_map(|it| it.end).collect();
         let is_dry_run = summaries().flat_map(|it| &it.devices).any(|it| it.report.simulated);
         let end = JobEnd::of(&ends, is_whole_folder && !is_dry_run);
-        let (unreadable, earlier) = Default::default();
-        let mut run =
-            Self { summaries: Vec::new(), unreadable, earlier, end, guessed_ranks: false };
+        let (unreadable, earlier, launch_notes) = Default::default();
+        let mut run = Self {
+            summaries: Vec::new(),
+            unreadable,
+            earlier,
+            launch_notes,
+            end,
+            guessed_ranks: false,
+        };
         files.into_iter().for_each(|file| run.add(file));
         run
     }
@@ -175,7 +183,8 @@ impl Run {
             devices: self.devices().map(abridged).collect(),
             findings: self.findings(),
             gc: self.gc().0,
-            notes: self.notes(),
+            notes: self.set_up_note().into_iter().chain(self.notes(true)).collect(),
+            other_notes: self.notes(false),
             files: self.summaries.iter().map(|summary| summary.file.clone()).collect(),
             unreadable: self.unreadable.clone(),
         }
@@ -263,12 +272,20 @@ impl Run {
         })
     }
 
+    fn set_up_note(&self) -> Option<String> {
+        let mut fits = self.devices().filter_map(|it| it.fit.as_ref()).peekable();
+        let only_set_up =
+            fits.peek().is_some() && fits.all(|it| it.fits == Some(true) && !it.saw_forward_pass);
+        only_set_up.then(|| NO_FORWARD_PASS.to_owned())
+    }
+
     /// Each note once, led by its ranks unless it holds for all.
-    fn notes(&self) -> Vec<String> {
+    fn notes(&self, with_endings: bool) -> Vec<String> {
         let mut notes = Interner::<&str>::default();
         let mut ranks: Vec<Vec<u32>> = Vec::new();
         for summary in &self.summaries {
-            for note in &summary.notes {
+            let is_wanted = |it: &&String| with_endings || summary.ending_note.as_ref() != Some(it);
+            for note in summary.notes.iter().filter(is_wanted) {
                 let (place, _) = notes.insert_full(note);
                 ranks.resize(ranks.len().max(place + 1), Vec::new());
                 ranks[place].push(summary.file.rank);
@@ -285,7 +302,7 @@ impl Run {
                 format!("{count} captures of earlier runs were left out. The latest is {latest}")
             }
         });
-        shown.chain(earlier).collect()
+        self.launch_notes.iter().cloned().chain(shown).chain(earlier).collect()
     }
 }
 

@@ -24,6 +24,8 @@ pub struct Summary {
     pub(crate) devices: Vec<DeviceSummary>,
     pub(crate) findings: Vec<Finding>,
     pub(crate) notes: Vec<String>,
+    /// The one among the notes that says how the process ended.
+    pub(crate) ending_note: Option<String>,
     pub(crate) pauses: Option<Pauses>,
     /// `None` for a snapshot.
     pub(crate) end: Option<ProcessEnd>,
@@ -108,6 +110,7 @@ impl Summary {
             devices,
             findings: [work.findings, gaps.findings].concat(),
             notes: [gaps.notes, work.notes].concat(),
+            ending_note: gaps.ending_note,
             pauses: Pauses::of(trace),
             end: ProcessEnd::of(trace),
         }

@@ -152,13 +152,24 @@ struct GpuArguments {
     /// How many GPUs the machine has [default: one for each rank, up to 8]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=16))]
     devices: Option<u32>,
+    /// A file or folder that the job may really write to; may be repeated
+    #[arg(long, value_name = "PATH")]
+    allow_write: Vec<PathBuf>,
 }
 
 impl From<GpuArguments> for Simulation {
     fn from(arguments: GpuArguments) -> Self {
-        let GpuArguments { mut gpu, capacity, overhead, world_size, rank, devices } = arguments;
+        let GpuArguments { mut gpu, capacity, overhead, world_size, rank, devices, allow_write } =
+            arguments;
         gpu.capacity = capacity.unwrap_or(gpu.capacity);
-        Self { gpu, overhead, devices: devices.and_then(NonZeroU32::new), world_size, rank }
+        Self {
+            gpu,
+            overhead,
+            devices: devices.and_then(NonZeroU32::new),
+            world_size,
+            rank,
+            allow_write,
+        }
     }
 }
 

@@ -4,9 +4,11 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Result, bail};
 use memgauge_analysis::SCHEMA;
+use memgauge_sandbox::Mechanism;
 use serde::{Deserialize, Serialize};
 
 use crate::Python;
+use crate::run::protection;
 
 /// Comes before each check, as libraries print things too when they are imported.
 const PREFIX: &str = "memgauge-check ";
@@ -31,6 +33,13 @@ pub fn examine(python: Result<Python>) -> Checkup {
     let mut checks = vec![Check { name: "memgauge".into(), ok: true, detail }];
     if let Err(error) = python.and_then(|python| ask(&python, &mut checks)) {
         checks.push(Check { name: "recording".into(), ok: false, detail: format!("{error:#}") });
+    }
+    if cfg!(target_os = "linux") {
+        let (ok, detail) = match protection::available() {
+            Ok(it) => (it != Mechanism::RedirectOnly, protection::describe(it).to_owned()),
+            Err(error) => (false, format!("a dry run cannot be set up here: {error}")),
+        };
+        checks.push(Check { name: "dry_run_files".into(), ok, detail });
     }
     Checkup { schema: SCHEMA, checks }
 }

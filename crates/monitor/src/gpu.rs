@@ -28,14 +28,18 @@ pub fn read(nvml: &Nvml, index: u8, uuid: &str) -> Option<Room> {
     Some(Room { claimable, other_processes: other_processes(&device) })
 }
 
-/// In a container NVML gives the host's process ids, and then we cannot tell which is ours.
+/// What is in use and is not ours. In a container NVML leaves other containers' processes out of its
+/// list, so their figures cannot be added up. It may also give the host's process ids, and then we
+/// cannot tell which is ours.
 fn other_processes(device: &Device<'_>) -> Option<u64> {
-    let processes = device.running_compute_processes().ok()?;
-    let (ours, others): (Vec<_>, Vec<_>) =
-        processes.iter().partition(|it| it.pid == std::process::id());
-    let used = others.iter().map(|it| match it.used_gpu_memory {
-        UsedGpuMemory::Used(bytes) => Some(bytes),
-        UsedGpuMemory::Unavailable => None,
-    });
-    ours.first().and(used.sum())
+    let ours = || {
+        let processes = device.running_compute_processes().ok()?;
+        match processes.iter().find(|it| it.pid == std::process::id())?.used_gpu_memory {
+            UsedGpuMemory::Used(bytes) => Some(bytes),
+            UsedGpuMemory::Unavailable => None,
+        }
+    };
+    // The job may allocate or free between two readings. That must not count for other processes.
+    let (before, used, after) = (ours()?, device.memory_info().ok()?.used, ours()?);
+    Some(used.saturating_sub(before.max(after)))
 }

@@ -24,6 +24,11 @@ pub fn read_limit(host: &mut Host) {
     (host.used, host.limit) = tightest.map(|it| (it.used, it.bytes)).unzip();
 }
 
+/// What the machine could give to a process without swapping.
+pub fn available_bytes() -> Option<u64> {
+    Meminfo::current().ok()?.mem_available
+}
+
 /// Brings the sizes of the processes up to date. That walks all their pages.
 pub fn read_sizes(host: &mut Host) {
     let Ok(process) = Process::myself() else { return };

@@ -13,3 +13,8 @@ pub fn private_bytes() -> Option<u64> {
 pub fn mapped_bytes(_: &[(u64, u64)]) -> u64 {
     0
 }
+
+/// Would give what the machine could give to a process without swapping.
+pub fn available_bytes() -> Option<u64> {
+    None
+}

@@ -10,6 +10,7 @@ mod sampler;
 mod step;
 
 pub use dumps::{Dumper, Target, save_history, unused_name};
+pub use host::available_bytes as available_host_bytes;
 pub use step::{DeviceFacts, Monitor, Step, lead_device};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

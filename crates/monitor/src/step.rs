@@ -1,11 +1,14 @@
 //! Gathers the figures of a step, for its capture and for its metrics.
 
+use std::sync::Mutex;
+
 use memgauge_policy::metrics::{self, ALLOCATOR, Figures, Reading};
 use memgauge_recorder::writer::Stat;
 use memgauge_recorder::{self as recorder, RecordingId};
 use memgauge_trace::{Device, stat};
 
 use crate::gpu::Room;
+use crate::lock;
 use crate::sampler::Sampler;
 
 /// What only PyTorch can tell of an accelerator, and what seldom changes.
@@ -41,7 +44,7 @@ pub fn lead_device(recording: RecordingId) -> Option<Device> {
 /// The process's gauges.
 pub struct Monitor {
     sampler: Option<Sampler>,
-    facts: Option<DeviceFacts>,
+    facts: Mutex<Option<DeviceFacts>>,
 }
 
 impl Monitor {
@@ -50,7 +53,7 @@ impl Monitor {
         let sampler = Sampler::start().inspect_err(|error| {
             recorder::warn_once(&format!("cannot watch host memory: {error}; the job goes on"));
         });
-        Self { sampler: sampler.ok(), facts: None }
+        Self { sampler: sampler.ok(), facts: Mutex::default() }
     }
 
     /// Has NVML read this CUDA device from now on, and tells whether that works.
@@ -60,8 +63,8 @@ impl Monitor {
     }
 
     /// Replaces what is known of the accelerator.
-    pub fn describe(&mut self, facts: DeviceFacts) {
-        self.facts = Some(facts);
+    pub fn describe(&self, facts: DeviceFacts) {
+        *lock(&self.facts) = Some(facts);
     }
 
     /// Ends a step in a recording. `allocator` has the statistics of `device`, if that is not the CPU.
@@ -91,7 +94,7 @@ impl Monitor {
 
     fn sampled(&self, device: Device) -> Figures {
         let host = self.sampler.as_ref().map(Sampler::host).unwrap_or_default();
-        let Some(facts) = self.facts.as_ref().filter(|it| it.device == device) else {
+        let Some(facts) = lock(&self.facts).clone().filter(|it| it.device == device) else {
             return Figures { host, ..Figures::default() };
         };
         let told = facts.claimable.map(|claimable| Room { claimable, other_processes: None });

@@ -14,7 +14,7 @@ pub mod variable {
     pub const STACKS: &str = "MEMGAUGE_RUN_STACKS";
     /// The value of `--gc`, or nothing.
     pub const GC: &str = "MEMGAUGE_RUN_GC";
-    /// In a dry run, a folder for what must not reach the user's own. `sitecustomize` reads it.
+    /// In a dry run, a temporary folder that the job and its supervisor both see.
     pub const SCRATCH: &str = "MEMGAUGE_RUN_SCRATCH";
     /// The [`super::identity`] of the nearest ancestor that took it for its own.
     pub const CLAIMED: &str = "MEMGAUGE_RUN_CLAIMED";

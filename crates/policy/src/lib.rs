@@ -1,7 +1,6 @@
 //! Decisions and conversions that need no I/O, so that they can be tested exhaustively.
 
 pub mod aggregate;
-pub mod checkpoint;
 pub mod cycles;
 pub mod gc;
 pub mod gpu;

@@ -12,15 +12,18 @@ pub fn kind(name: &str) -> PyResult<DeviceKind> {
 
 /// `None` if it worked, and otherwise the reason for doubt.
 #[pyfunction]
-pub fn attach_cuda_tracker(py: Python<'_>, entries_have_pools: bool) -> Option<String> {
-    py.detach(|| recorder::attach_cuda_tracker(entries_have_pools))
-        .err()
-        .map(|doubt| doubt.to_string())
+pub fn attach_cuda_tracker(py: Python<'_>) -> Option<String> {
+    py.detach(recorder::attach_cuda_tracker).err().map(|doubt| doubt.to_string())
 }
 
 #[pyfunction]
 pub fn cuda_events_heard() -> u64 {
     recorder::cuda_events_heard()
+}
+
+#[pyfunction]
+pub fn cuda_pools() -> Vec<(u64, u64)> {
+    recorder::cuda_pools()
 }
 
 /// Each device's index, requested bytes and reserved bytes.

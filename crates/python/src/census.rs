@@ -1,6 +1,7 @@
 //! The search for who holds a leak, and what the job's objects say of its blocks.
 
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::Mutex;
 
 use memgauge_policy::growth::{Census, Order, Watch, Weight};
 use memgauge_recorder as recorder;
@@ -9,6 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyList, PyType};
 
 use crate::classes::Sieve;
+use crate::lock;
 use crate::recording::Recording;
 use crate::referents::Referents;
 
@@ -18,9 +20,12 @@ const MAX_OBJECTS: usize = 2_000_000;
 /// A holder's variable, the objects from that down to it, its tensors, and their graphs' nodes.
 type Found<'py> = (usize, Vec<Bound<'py, PyAny>>, Vec<Bound<'py, PyAny>>, u64);
 
-#[pyclass]
+#[pyclass(frozen)]
 #[derive(Default)]
-pub struct HolderSearch {
+pub struct HolderSearch(Mutex<Search>);
+
+#[derive(Default)]
+struct Search {
     watch: Watch,
     before: Option<HashMap<u64, Weight>>,
 }
@@ -33,19 +38,20 @@ impl HolderSearch {
     }
 
     /// Whether to take a census, now that a step of the recording has ended.
-    fn is_due(&mut self, recording: &Recording, number: u64) -> bool {
+    fn is_due(&self, recording: &Recording, number: u64) -> bool {
         let standings = recorder::standings(recording.0);
         let blocks = standings.iter().map(|it| it.net_blocks).sum();
+        let mut search = lock(&self.0);
         let order =
-            self.watch.step(number, blocks, standings.iter().map(|it| it.usage.requested).sum());
-        self.before.take_if(|_| order == Some(Order::First));
+            search.watch.step(number, blocks, standings.iter().map(|it| it.usage.requested).sum());
+        search.before.take_if(|_| order == Some(Order::First));
         order.is_some()
     }
 
     /// Each variable comes with a number that is the same next time. `weigh` gives for each tensor
     /// its bytes and the nodes of its graph. The first of a pair finds nothing.
     fn take_census<'py>(
-        &mut self,
+        &self,
         variables: Vec<(i64, Bound<'py, PyAny>)>,
         tensor_class: &Bound<'py, PyType>,
         weigh: &Bound<'py, PyAny>,
@@ -87,13 +93,13 @@ impl HolderSearch {
         let weights = weights.into_iter().map(|(bytes, nodes)| Weight { tensors: 1, nodes, bytes });
         census.weigh(tensors.iter().copied().zip(weights));
 
-        let Some(before) = self.before.take() else {
-            self.before = Some(census.into_weights());
+        let Some(before) = lock(&self.0).before.take() else {
+            lock(&self.0).before = Some(census.into_weights());
             return Ok(Vec::new());
         };
         let holders = census.holders(&before);
         if !holders.is_empty() {
-            self.watch.finish();
+            lock(&self.0).watch.finish();
         }
         let found = holders.iter().map(|holder| {
             let last = holder.way[holder.way.len() - 1];

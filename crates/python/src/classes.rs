@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use pyo3::ffi::PyTypeObject;
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyType};
+use pyo3::types::PyType;
 
 /// Remembers a verdict for each class by its address, so the objects must outlive it.
 pub struct Sieve<'py> {
@@ -29,28 +29,4 @@ impl<'py> Sieve<'py> {
             self.wanted.iter().any(|base| verdict(base).unwrap_or(false))
         })
     }
-}
-
-/// The objects of any of these classes that the collector knows.
-///
-/// In Python, other threads would run while we held its list of all objects, and one that is
-/// building a tuple fails if anyone else refers to that.
-#[pyfunction]
-#[pyo3(signature = (*classes))]
-pub fn instances_of<'py>(
-    py: Python<'py>,
-    classes: Vec<Bound<'py, PyType>>,
-) -> PyResult<Vec<Bound<'py, PyAny>>> {
-    let mut sieve = Sieve::new(py, classes)?;
-    let gc = py.import("gc")?;
-    // Before Python 3.12 any allocation can start a collection, which runs finalizers.
-    let was_enabled = gc.call_method0("isenabled")?.is_truthy()?;
-    gc.call_method0("disable")?;
-    let found = gc.call_method0("get_objects").and_then(|all| {
-        Ok(all.cast_into::<PyList>()?.iter().filter(|it| sieve.passes(it)).collect())
-    });
-    if was_enabled {
-        gc.call_method0("enable")?;
-    }
-    found
 }

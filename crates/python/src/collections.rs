@@ -1,7 +1,7 @@
 //! Hears each run of Python's collector, and on evidence looks at what it is about to free.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Instant;
 
 use memgauge_policy::cycles::{ENOUGH_BYTES, Garbage, Heap, Watch};
@@ -69,7 +69,7 @@ impl GcListener {
 
 impl GcListener {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.state)
     }
 
     fn start(&self, gc: &Bound<'_, PyModule>, generation: u8) {

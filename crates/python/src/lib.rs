@@ -1,12 +1,15 @@
 //! `memgauge._native`: bindings only. `python/memgauge/_native.pyi` describes them.
+//!
+//! Any thread of the job may use any object. So every class is frozen, and keeps what changes behind
+//! a mutex that is never held across a call into Python, where another thread could take over.
 
 mod accelerators;
 mod answers;
 mod census;
-mod checkpoints;
 mod classes;
 mod collections;
 mod command;
+mod heap;
 mod inspect;
 mod monitor;
 mod proofs;
@@ -15,7 +18,13 @@ mod referents;
 mod schedule;
 mod windows;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use pyo3::prelude::*;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 #[global_allocator]
 static ALLOCATOR: memgauge_recorder::Allocator = memgauge_recorder::Allocator;
@@ -24,26 +33,22 @@ static ALLOCATOR: memgauge_recorder::Allocator = memgauge_recorder::Allocator;
 mod _native {
     #[pymodule_export]
     use super::accelerators::{
-        attach_cuda_tracker, cuda_events_heard, cuda_usage, set_fact, take_snapshot,
+        attach_cuda_tracker, cuda_events_heard, cuda_pools, cuda_usage, set_fact, take_snapshot,
     };
     #[pymodule_export]
     use super::answers::{Run, load};
     #[pymodule_export]
     use super::census::{HolderSearch, label, note_mapped_parameters};
     #[pymodule_export]
-    use super::checkpoints::{
-        is_checkpoint_companion, is_checkpoint_folder, is_weights, may_be_weights,
-    };
-    #[pymodule_export]
-    use super::classes::instances_of;
-    #[pymodule_export]
     use super::collections::GcListener;
     #[pymodule_export]
     use super::command::{Launch, claim_launch, main};
     #[pymodule_export]
+    use super::heap::{frames_of_other_threads, instances_of, locals_of, read_gradients};
+    #[pymodule_export]
     use super::inspect::inspect;
     #[pymodule_export]
-    use super::monitor::{Monitor, Readings};
+    use super::monitor::{Monitor, Readings, available_host_bytes};
     #[pymodule_export]
     use super::proofs::{prove_cpu_hooks, prove_stacks, same_allocator};
     #[pymodule_export]
@@ -62,6 +67,8 @@ mod _native {
     const DEFAULT_GC_BUDGET: &str = memgauge_policy::gc::DEFAULT_BUDGET;
     #[pymodule_export]
     const ENOUGH_GARBAGE: u64 = memgauge_policy::cycles::ENOUGH_BYTES;
+    #[pymodule_export]
+    const MAX_FROZEN_BY_PYTHON: u64 = super::heap::MAX_FROZEN_BY_PYTHON;
     #[pymodule_export]
     const MAX_METRICS: usize = memgauge_policy::aggregate::SLOTS;
     #[pymodule_export]

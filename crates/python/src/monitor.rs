@@ -15,7 +15,7 @@ fn statistic(nested: &Bound<'_, PyAny>, key: &str) -> Option<i64> {
     key.split('.').try_fold(nested.clone(), |it, part| it.get_item(part).ok())?.extract().ok()
 }
 
-#[pyclass]
+#[pyclass(frozen)]
 pub struct Monitor(monitor::Monitor);
 
 #[pymethods]
@@ -30,7 +30,7 @@ impl Monitor {
     }
 
     fn describe(
-        &mut self,
+        &self,
         device: (String, u8),
         capacity: u64,
         fraction: f64,
@@ -54,6 +54,11 @@ impl Monitor {
         let step = self.0.step(recording.0, manual, device, allocator);
         Ok((step.number, Readings::of_a_step(step.readings)))
     }
+}
+
+#[pyfunction]
+pub fn available_host_bytes() -> Option<u64> {
+    monitor::available_host_bytes()
 }
 
 /// One rank's metrics, still exact.

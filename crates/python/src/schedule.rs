@@ -1,13 +1,16 @@
 //! The collector's schedule.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use memgauge_monitor::memory;
 use memgauge_policy::gc::{AUTO_WARM_UP, Cause, Every, Plan, Schedule};
 use pyo3::prelude::*;
 
-#[pyclass]
-pub struct GcSchedule(Schedule);
+use crate::lock;
+
+#[pyclass(frozen)]
+pub struct GcSchedule(Mutex<Schedule>);
 
 #[pymethods]
 impl GcSchedule {
@@ -23,39 +26,39 @@ impl GcSchedule {
         let warm_up = warm_up.unwrap_or(if every.is_none() { AUTO_WARM_UP } else { 0 });
         let (every, freezes) =
             (every.map_or(Every::Auto, Every::Steps), every.is_none() && may_freeze);
-        Self(Schedule::new(Plan { every, warm_up, validation_every, budget, freezes }))
+        Self(Schedule::new(Plan { every, warm_up, validation_every, budget, freezes }).into())
     }
 
     fn is_warm(&self) -> bool {
-        self.0.is_warm()
+        lock(&self.0).is_warm()
     }
 
     fn freezes(&self) -> bool {
-        self.0.freezes()
+        lock(&self.0).freezes()
     }
 
-    fn step(&mut self, number: u64, elapsed_us: u64) {
-        self.0.step(number, elapsed_us, memory());
+    fn step(&self, number: u64, elapsed_us: u64) {
+        lock(&self.0).step(number, elapsed_us, memory());
     }
 
-    fn validation_step(&mut self) {
-        self.0.validation_step(memory());
+    fn validation_step(&self) {
+        lock(&self.0).validation_step(memory());
     }
 
-    fn ask_for_deep(&mut self) {
-        self.0.ask_for_deep(memory());
+    fn ask_for_deep(&self) {
+        lock(&self.0).ask_for_deep(memory());
     }
 
     /// Whether what is due is deep, and whether it is only a probe.
     fn due(&self) -> Option<(bool, bool)> {
-        self.0.due().map(|it| (it.deep, it.cause == Cause::Probe))
+        lock(&self.0).due().map(|it| (it.deep, it.cause == Cause::Probe))
     }
 
-    fn done(&mut self, pause_us: u64) {
-        if self.0.due().is_some_and(|it| it.cause == Cause::Pressure) {
+    fn done(&self, pause_us: u64) {
+        if lock(&self.0).due().is_some_and(|it| it.cause == Cause::Pressure) {
             memgauge_recorder::return_free_memory();
         }
-        self.0.done(pause_us, memory());
+        lock(&self.0).done(pause_us, memory());
     }
 }
 

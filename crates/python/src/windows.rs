@@ -1,58 +1,60 @@
 //! Windows of steps, and their snapshots.
 
 use std::path::PathBuf;
+use std::sync::Mutex;
 
 use memgauge_monitor::{self as monitor, Target};
 use memgauge_policy::window;
 use pyo3::prelude::*;
 
+use crate::lock;
 use crate::recording::Recording;
 
-#[pyclass]
-pub struct Window(window::Window);
+#[pyclass(frozen)]
+pub struct Window(Mutex<window::Window>);
 
 #[pymethods]
 impl Window {
     #[new]
     fn new(first: u64, last: Option<u64>) -> Self {
-        Self(window::Window::new(first, last))
+        Self(window::Window::new(first, last).into())
     }
 
     fn is_open(&self) -> bool {
-        self.0.is_open()
+        lock(&self.0).is_open()
     }
 
     fn is_recording(&self) -> bool {
-        self.0.is_recording()
+        lock(&self.0).is_recording()
     }
 
     /// Whether to retract, to forget and to dump.
-    fn step(&mut self, number: u64, manual: bool) -> (bool, bool, bool) {
-        let orders = self.0.step(number, manual);
+    fn step(&self, number: u64, manual: bool) -> (bool, bool, bool) {
+        let orders = lock(&self.0).step(number, manual);
         (orders.retract, orders.forget, orders.dump)
     }
 }
 
-#[pyclass]
-pub struct OomDumps(window::OomDumps);
+#[pyclass(frozen)]
+pub struct OomDumps(Mutex<window::OomDumps>);
 
 #[pymethods]
 impl OomDumps {
     #[new]
     fn new() -> Self {
-        Self(window::OomDumps::default())
+        Self(Mutex::default())
     }
 
-    fn is_due(&mut self, ooms: u64) -> bool {
-        self.0.is_due(ooms)
+    fn is_due(&self, ooms: u64) -> bool {
+        lock(&self.0).is_due(ooms)
     }
 
     fn covers(&self, ooms: u64) -> bool {
-        self.0.covers(ooms)
+        lock(&self.0).covers(ooms)
     }
 }
 
-#[pyclass]
+#[pyclass(frozen)]
 pub struct Dumper(monitor::Dumper);
 
 #[pymethods]

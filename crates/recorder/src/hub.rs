@@ -323,6 +323,15 @@ pub fn cuda_usage() -> Vec<(u8, Usage)> {
     usage.flatten().unwrap_or_default()
 }
 
+/// The pools that the tracker has seen live memory in, to be checked against PyTorch's.
+pub fn cuda_pools() -> Vec<(u64, u64)> {
+    let pools = while_listening(|hub| {
+        let (_, native) = hub.recordings.iter_mut().find(|it| it.1.native_feed.is_some())?;
+        Some(native.writer.pools().into_iter().collect())
+    });
+    pools.flatten().unwrap_or_default()
+}
+
 /// Gives every recording a snapshot: see `Recording::take_snapshot`.
 ///
 /// `heard` is [`cuda_events_heard`] from before it was taken. If another thread has allocated since,

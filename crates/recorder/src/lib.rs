@@ -31,9 +31,9 @@ pub use clock::now_us;
 pub use collection::{Suspects, gc_finished, gc_started};
 pub use exit_code::add_exit_code;
 pub use hub::{
-    RecordingId, count_cpu_tensors, cuda_events_heard, cuda_usage, history, is_listening, label,
-    prove_cpu_hooks, prove_stacks, set_fact, set_rank, shut_down, standings, start, step, steps,
-    stop, synced_path, take_snapshot, tensor_bytes,
+    RecordingId, count_cpu_tensors, cuda_events_heard, cuda_pools, cuda_usage, history,
+    is_listening, label, prove_cpu_hooks, prove_stacks, set_fact, set_rank, shut_down, standings,
+    start, step, steps, stop, synced_path, take_snapshot, tensor_bytes,
 };
 pub use native::{attach_cuda_tracker, same_allocator};
 pub use recording::Options;

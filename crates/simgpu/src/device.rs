@@ -54,6 +54,7 @@ fn attribute(attribute: c_int, device: usize) -> u64 {
         13 | 36 => 1_500_000, // clock rates in kHz
         14 => 512,            // texture alignment
         16 => gpu.processors,
+        18 => gpu.integrated,
         33 => device as u64 + 1, // PCI bus
         37 => 5120,              // memory bus width
         38 => gpu.l2_cache,
@@ -75,7 +76,7 @@ fn attribute(attribute: c_int, device: usize) -> u64 {
 /// `cudaDeviceProp`, as CUDA 12 or CUDA 13 lays it out.
 fn properties(out: Out<u8>, device: usize, cuda_13: bool) -> Status {
     // The offset in each version, and the attribute.
-    const INTS: [(usize, usize, c_int); 23] = [
+    const INTS: [(usize, usize, c_int); 24] = [
         (304, 304, 12),
         (308, 308, 10),
         (320, 320, 1),
@@ -88,6 +89,7 @@ fn properties(out: Out<u8>, device: usize, cuda_13: bool) -> Status {
         (360, 360, 75),
         (364, 364, 76),
         (388, 384, 16),
+        (396, 388, 18),
         (400, 392, 19),
         (576, 560, 31),
         (584, 568, 33),

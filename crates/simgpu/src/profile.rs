@@ -18,6 +18,8 @@ pub struct Profile {
     pub blocks_per_processor: u64,
     pub shared_per_processor: u64,
     pub l2_cache: u64,
+    /// 1 if the GPU uses the host's memory.
+    pub integrated: u64,
     devices: u64,
 }
 
@@ -38,6 +40,7 @@ pub static PROFILE: LazyLock<Profile> = LazyLock::new(|| {
         blocks_per_processor: number("blocks"),
         shared_per_processor: number("shared"),
         l2_cache: number("l2"),
+        integrated: number("integrated"),
         devices: number("devices").max(variable("LOCAL_WORLD_SIZE")),
     }
 });

@@ -22,11 +22,6 @@ use memgauge_trace::Trace;
 use sniff::Format;
 pub use write::{replace, save, write};
 
-/// Whether a file that starts with these bytes, of which 512 are enough, holds a model's weights.
-pub fn is_checkpoint(start: &[u8]) -> bool {
-    matches!(sniff::format(start), Err(Error::Checkpoint(_)))
-}
-
 /// Reads a snapshot that is not compressed, or is trusted.
 pub fn read(input: impl Read) -> Result<Trace, Error> {
     read_stored(input, &|| u64::MAX)

@@ -14,6 +14,10 @@ pub mod fact {
     pub const OVERHEAD: &str = "overhead";
     /// The text of `PYTORCH_ALLOC_CONF`, or of its older names.
     pub const ALLOCATOR_SETTINGS: &str = "allocator_settings";
+    /// The environment variable that those settings came from, or nothing if none was set.
+    pub const ALLOCATOR_VARIABLE: &str = "allocator_variable";
+    /// The most that a device's allocator was allowed to hold when a request last failed.
+    pub const ALLOWED_AT_FAILURE: &str = "allowed_at_failure";
     /// The rank's place on each axis of the device mesh, like `pp=0/2 dp=3/4`.
     pub const MESH: &str = "mesh";
     /// The interval at which memgauge ran the collector: `auto` or a number of steps.

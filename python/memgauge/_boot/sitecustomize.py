@@ -10,19 +10,7 @@ import sys
 from _memgauge_watch import after_import  # type: ignore[import-not-found]
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
-_SCRATCH = os.environ.get("MEMGAUGE_RUN_SCRATCH")
-
-
-def _before_the_script() -> None:
-    # A Python that is too old for memgauge may still be some tool that the job runs.
-    if _SCRATCH and sys.version_info >= (3, 10):
-        try:
-            _import_memgauge()
-            from memgauge import _dry_run
-
-            _dry_run.before_the_script(_SCRATCH)
-        except Exception as error:
-            _give_up(error)
+_IS_DRY_RUN = "MEMGAUGE_RUN_SCRATCH" in os.environ
 
 
 def _after_torch() -> None:
@@ -30,21 +18,26 @@ def _after_torch() -> None:
         _import_memgauge()
         from memgauge import _launch
 
-        if _SCRATCH:
+        if _IS_DRY_RUN:
             from memgauge import _dry_run
 
-            _dry_run.after_torch(_SCRATCH)
+            _dry_run.after_torch()
     except Exception as error:
         _give_up(error)
     else:
         _launch.begin()
 
 
+def _after_deepspeed_runner() -> None:
+    """It starts ranks over ssh, and passes on only the variables that have one of its prefixes."""
+    getattr(sys.modules["deepspeed.launcher.runner"], "EXPORT_ENVS", []).append("MEMGAUGE_RUN_")
+
+
 def _give_up(error: Exception) -> None:
-    """A job can do without recording. A dry run without its guards would overwrite real files."""
-    what = "error: dry-run cannot go on" if _SCRATCH else "warning: nothing is recorded"
+    """A job can do without recording. A dry run without its stand-ins could reach a tracker."""
+    what = "error: dry-run cannot go on" if _IS_DRY_RUN else "warning: nothing is recorded"
     os.write(2, f"memgauge: {what} in {sys.executable}: {error}\n".encode(errors="replace"))
-    if _SCRATCH:
+    if _IS_DRY_RUN:
         os._exit(2)
 
 
@@ -69,8 +62,9 @@ def _import_memgauge() -> None:
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
 sys.path_importer_cache.pop(_HERE, None)
 del sys.modules["_memgauge_watch"]
-_before_the_script()
 after_import("torch", _after_torch)
+if os.path.basename("".join(getattr(sys, "argv", [])[:1])) in ("deepspeed", "ds"):
+    after_import("deepspeed.launcher.runner", _after_deepspeed_runner)
 
 # Run the `sitecustomize` that we were hiding. If there is none, `site` swallows the ImportError.
 _this = sys.modules.pop(__name__)

@@ -1,21 +1,12 @@
 """The job's side of `memgauge dry-run`.
 
-It stands in for the rest of a cluster, and keeps the run's garbage from files and dashboards.
+It stands in for the rest of a cluster, and keeps the run's false results from dashboards.
 """
 
 from __future__ import annotations
 
-from pathlib import Path
 
-from memgauge._dry_run import files
-
-
-def before_the_script(scratch: str) -> None:
-    """Called as each Python of the job starts."""
-    files.protect(Path(scratch))
-
-
-def after_torch(scratch: str) -> None:
+def after_torch() -> None:
     """Called in each process of the job that imports torch."""
     import torch
 
@@ -27,7 +18,7 @@ def after_torch(scratch: str) -> None:
             f"it needs PyTorch's build for CUDA 12 or 13, and torch {torch.__version__} has "
             f"{build}. That build runs with no GPU: pip install --force-reinstall torch"
         )
-    checkpoints.protect(files.protect(Path(scratch)))
+    checkpoints.stand_in()
     trackers.silence()
     distributed.stand_in()
     compilers.stand_in()

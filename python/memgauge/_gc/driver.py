@@ -12,9 +12,10 @@ import weakref
 import torch
 
 from memgauge import _milestones, _native
+from memgauge._fork_warning import THREAD_NAME
 from memgauge._gc import plan
 from memgauge._gc.owner import empty_cache, must_wait, owner
-from memgauge._guard import harmless
+from memgauge._guard import OneThreadAtATime, harmless
 from memgauge._recorder import recorder
 
 # With no step for this many seconds, or for this many times the last step, Python takes over again.
@@ -42,8 +43,9 @@ class Driver(_milestones.Listener):
         self._deadline = self._last_step + _PATIENCE[0]
         self._deadline_lock = threading.RLock()
         self._roots = _Roots()
+        self._turns = OneThreadAtATime()
         self._closed = threading.Event()
-        threading.Thread(target=self._watch, name="memgauge-gc", daemon=True).start()
+        threading.Thread(target=self._watch, name=f"{THREAD_NAME}-gc", daemon=True).start()
         if _drivers and not yields:
             _drivers[-1]._let_go()
         _drivers.insert(0 if yields else len(_drivers), self)
@@ -51,14 +53,15 @@ class Driver(_milestones.Listener):
         if self._is_in_charge():
             self._hold()
 
-    def optimizer_updated(self) -> None:
+    def optimizer_updated(self, optimizer: torch.optim.Optimizer) -> None:
         if not self._manual:
             self.step(manual=False)
 
     def step(self, manual: bool = True) -> None:
         self._number = self._number + 1 if manual == self._manual else 1
         self._manual = manual
-        elapsed = time.monotonic() - self._last_step
+        # Another thread may end a step between the two readings.
+        elapsed = max(time.monotonic() - self._last_step, 0)
         if self._is_in_charge():
             was_thawed = self._schedule.freezes() and not self._has_frozen
             if was_thawed or self._roots.one_was_dropped():
@@ -104,8 +107,8 @@ class Driver(_milestones.Listener):
 
     def _carry_out(self, step_seconds: float = 0) -> None:
         self._hold_for_a_step(step_seconds)
-        with harmless("collect garbage"):
-            while (order := self._schedule.due()) and not must_wait():
+        with harmless("collect garbage"), self._turns.turn() as is_my_turn:
+            while is_my_turn and (order := self._schedule.due()) and not must_wait():
                 (deep, is_probe), start = order, time.perf_counter()
                 (self._collect_deeply if deep else owner.collect_unfrozen)()
                 pause = time.perf_counter() - start
@@ -142,7 +145,7 @@ class _Roots:
 
     def __init__(self, modules: list[torch.nn.Module] | None = None) -> None:
         children = {
-            id(it) for each in modules or () for it in vars(each).get("_modules", {}).values()
+            id(it) for each in modules or () for it in list(vars(each).get("_modules", {}).values())
         }
         roots = [weakref.ref(each) for each in modules or () if id(each) not in children]
         self._roots = roots[:_MAX_ROOTS]

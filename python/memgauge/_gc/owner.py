@@ -10,9 +10,6 @@ import threading
 from memgauge import _native
 from memgauge._accelerators import Accelerator
 
-# Python 3.12 starts with a few hundred frozen objects of its own.
-_OWN_FROZEN = 5000
-
 
 class Owner:
     def __init__(self) -> None:
@@ -43,7 +40,7 @@ class Owner:
 
     def may_freeze(self) -> bool:
         """Not if the job has frozen objects itself, as ours could not be thawed without those."""
-        return self._thaw is not None or gc.get_freeze_count() < _OWN_FROZEN
+        return self._thaw is not None or gc.get_freeze_count() < _native.MAX_FROZEN_BY_PYTHON
 
     def freeze(self) -> None:
         if self._thaw is None:

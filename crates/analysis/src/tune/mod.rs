@@ -239,7 +239,8 @@ impl Setup {
     pub(crate) fn search(&self, sizings: &[&str]) -> Vec<(String, Settings)> {
         let texts = sizings.iter().map(|sizing| Settings::vary(&self.text, sizing));
         let read = texts.filter_map(|text| Some((Settings::parse(&text).ok()?, text)));
-        read.filter(|it| it.0 != self.settings).map(|it| (it.1, it.0)).collect()
+        let works_here = read.filter(|(settings, _)| !(settings.expandable && self.is_on_windows));
+        works_here.filter(|it| it.0 != self.settings).map(|it| (it.1, it.0)).collect()
     }
 
     fn on_a_device_of(&self, capacity: u64) -> Limits {
@@ -345,6 +346,10 @@ impl Setup {
             (
                 self.outside.is_none(),
                 "What the CUDA context and NCCL take is not recorded, so a capacity here is what PyTorch alone may have.",
+            ),
+            (
+                self.is_on_windows,
+                "This job ran on Windows, where PyTorch ignores expandable_segments.",
             ),
             (
                 kind == DeviceKind::Xpu,

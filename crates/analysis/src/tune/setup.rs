@@ -4,6 +4,7 @@ use memgauge_allocator::{Fidelity, Limits, Order, Script, Settings};
 use memgauge_trace::{Action, DeviceKind, DeviceTrace, Trace, fact, stat};
 
 use super::TuneError;
+use crate::memory_cap;
 use crate::scan::Scan;
 
 const GRAIN: u64 = 2 << 20;
@@ -19,6 +20,8 @@ pub struct Setup {
     pub fidelity: Fidelity,
     /// The environment variable that this backend and release read.
     pub variable: &'static str,
+    /// PyTorch ignores `expandable_segments` there.
+    pub is_on_windows: bool,
     /// Whether the job did not get over its last failed request, and that request's step.
     pub fatal: Option<Option<u64>>,
     pub notes: Vec<String>,
@@ -28,6 +31,29 @@ pub struct Setup {
 fn version(trace: &Trace) -> Option<(u32, u32)> {
     let mut parts = trace.capture()?.metadata.torch.split('.').map(|it| it.parse().ok());
     parts.next()?.zip(parts.next()?)
+}
+
+/// The variable to put settings in. PyTorch reads only the first of these that is set.
+fn variable(trace: &Trace, kind: DeviceKind) -> &'static str {
+    let names @ [first, _, last] =
+        ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"];
+    let in_use = trace.fact(None, fact::ALLOCATOR_VARIABLE);
+    // Every release reads the first name. Only newer ones read the last.
+    let reads_last = version(trace).is_some_and(|it| it >= (2, 10));
+    match (kind, names.into_iter().find(|name| in_use == Some(name))) {
+        (DeviceKind::Npu, _) => "PYTORCH_NPU_ALLOC_CONF",
+        (DeviceKind::Cuda, _) if !reads_last => first,
+        (_, Some(name)) => name,
+        (DeviceKind::Cuda, None) if in_use.is_none() => first,
+        _ => last,
+    }
+}
+
+/// A trace does not name its system, but a path that starts with a drive letter shows it.
+fn is_on_windows(trace: &Trace) -> bool {
+    let has_drive =
+        |file: &str| matches!(file.as_bytes(), [b'A'..=b'Z' | b'a'..=b'z', b':', b'\\' | b'/', ..]);
+    trace.stacks.all_frames().any(|frame| has_drive(frame.file))
 }
 
 impl Setup {
@@ -84,14 +110,21 @@ impl Setup {
             }
             None => known_room.map(|it| it.max(peak)),
         };
-        // A request that failed with room to spare, or a limit below the room, shows a cap.
-        let was_capped = script
+        let was_refused_with_room = script
             .last_failure
             .is_some_and(|[size, _, free]| free >= size.saturating_add(10 * GRAIN));
-        let cap = latest(stat::LIMIT)
-            .filter(|&it| known_room.is_some_and(|room| it.saturating_add(GRAIN) < room));
-        let cap = cap
-            .or((was_capped && (capacity.is_none() || settings.fraction == 1.0)).then_some(peak));
+        // A garbage collection threshold works only under a cap, so it is evidence of one.
+        let has_cap_of_unknown_size = was_refused_with_room
+            && if settings.fraction < 1.0 {
+                capacity.is_none()
+            } else {
+                settings.threshold.is_some()
+            };
+        let cap =
+            memory_cap::recorded_bytes(trace, device).or(has_cap_of_unknown_size.then_some(peak));
+        // With no cap, it was the driver that gave no more.
+        let is_driver_limit = was_refused_with_room && cap.is_none() && settings.fraction == 1.0;
+        let room = if is_driver_limit { Some(peak) } else { room };
         let limits = Limits { room, device: capacity, cap };
         // A fraction and a reservation depend on the device's size, which a snapshot lacks.
         let given = given.filter(|&it| capacity.is_none() && it >= peak);
@@ -108,14 +141,6 @@ impl Setup {
         let fidelity = script
             .calibrate(&settings, guesses, order, device.kind == DeviceKind::Npu)
             .ok_or(TuneError::Tangled)?;
-        let variable = match device.kind {
-            DeviceKind::Npu => "PYTORCH_NPU_ALLOC_CONF",
-            // Every release reads the older name, and a snapshot does not say which wrote it.
-            DeviceKind::Cuda if version(trace).is_none_or(|it| it < (2, 10)) => {
-                "PYTORCH_CUDA_ALLOC_CONF"
-            }
-            _ => "PYTORCH_ALLOC_CONF",
-        };
         let outside = capacity.zip(room).map(|(capacity, room)| capacity.saturating_sub(room));
         Ok(Self {
             script,
@@ -124,7 +149,8 @@ impl Setup {
             limits: fidelity.limits,
             outside,
             fidelity,
-            variable,
+            variable: variable(trace, device.kind),
+            is_on_windows: is_on_windows(trace),
             fatal: fatal.map(|it| it.1),
             notes,
         })

@@ -3,11 +3,12 @@
 //! The job is a real `python` process, so there is nothing of Python's start-up to imitate.
 
 mod exits;
+pub mod protection;
 mod simulation;
 #[cfg_attr(not(unix), path = "supervise_elsewhere.rs")]
 mod supervise;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
@@ -19,6 +20,7 @@ use memgauge_input::Selection;
 use memgauge_policy::gc::Every;
 use memgauge_policy::launch::variable;
 
+use self::protection::Protection;
 pub use self::simulation::Simulation;
 use crate::{Python, complain, load, print, say, text};
 
@@ -91,16 +93,16 @@ pub fn run(options: Options, python: &Python) -> Result<u8> {
     }
     let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let launch = format!("{}-{}", since_epoch.as_nanos(), std::process::id());
-    prepend(&mut command, "PYTHONPATH", python.package.join("_boot"))?;
-    let scratch =
-        options.simulation.as_ref().map(|it| it.prepare(&mut command, python)).transpose()?;
+    prepend(&mut command, "PYTHONPATH", &[python.package.join("_boot")])?;
+    let out = std::path::absolute(&options.out).context("--out is not a usable path")?;
+    let protection = (options.simulation.as_ref())
+        .map(|simulation| Protection::start(&mut command, simulation, python, &out))
+        .transpose()?;
+    let captures = protection.as_ref().map_or(&*out, Protection::capture_folder);
     command
         .env(variable::GC, options.gc.map(|it| it.to_string()).unwrap_or_default())
         .env(variable::STACKS, &options.stacks)
-        .env(
-            variable::OUT,
-            std::path::absolute(&options.out).context("--out is not a usable path")?,
-        )
+        .env(variable::OUT, captures)
         .env(variable::LAUNCH, &launch)
         .env(variable::MAX_SIZE, options.max_size.to_string())
         .env(variable::STEPS, options.steps.map_or(0, NonZeroU64::get).to_string())
@@ -110,10 +112,11 @@ pub fn run(options: Options, python: &Python) -> Result<u8> {
 
     // From here on, nothing of ours may change how the job is seen to have ended.
     let outcome = std::panic::catch_unwind(|| {
-        exits::record(&options.out, &launch, pid, status);
-        report(&options, &launch, status)
+        exits::record(captures, &launch, pid, status);
+        let about_files = protection.as_ref().and_then(|it| it.finish(&options.out, pid));
+        report(&options, &launch, status, about_files)
     });
-    drop(scratch);
+    drop(protection);
     let reached_step_limit = outcome.is_ok_and(|it| it == Outcome::Stopped);
     if reached_step_limit && !status.success() {
         say(&format!("memgauge: after its last step, the job ended with {status}"));
@@ -130,9 +133,10 @@ pub fn run(options: Options, python: &Python) -> Result<u8> {
 }
 
 /// Puts `first` at the front of a search path in the job's environment.
-fn prepend(command: &mut Command, variable: &str, first: PathBuf) -> Result<()> {
+fn prepend(command: &mut Command, variable: &str, first: &[impl AsRef<OsStr>]) -> Result<()> {
     let inherited = std::env::var_os(variable).filter(|it| !it.is_empty());
-    let paths = [first].into_iter().chain(inherited.iter().flat_map(std::env::split_paths));
+    let paths =
+        first.iter().map(PathBuf::from).chain(inherited.iter().flat_map(std::env::split_paths));
     command.env(
         variable,
         std::env::join_paths(paths).with_context(|| format!("cannot extend {variable}"))?,
@@ -141,16 +145,23 @@ fn prepend(command: &mut Command, variable: &str, first: PathBuf) -> Result<()> 
 }
 
 /// Prints the report of a launch, and gives its outcome.
-fn report(options: &Options, launch: &str, status: ExitStatus) -> Outcome {
+fn report(
+    options: &Options,
+    launch: &str,
+    status: ExitStatus,
+    about_files: Option<String>,
+) -> Outcome {
     let folder = &options.out;
     let selection = Selection::of_launch(folder, launch);
     if selection.is_empty() {
         let why = ". The job made no tensor, ran Python with -I, -E or -S, or could not write its capture.";
         say(&format!("memgauge: nothing was recorded{}", if status.success() { why } else { "" }));
+        about_files.inspect(|it| say(&format!("memgauge: {}", text::clean(it))));
         return Outcome::Unknown;
     }
     let mut run = load::with_progress(selection);
     run.earlier.clear();
+    run.launch_notes.extend(about_files);
     let text = format!("\n{}{}", text::report(&run), text::next_step(&run, &[folder.into()]));
     if !run.is_empty()
         && let Err(error) = print(&text)

@@ -1,16 +1,15 @@
 //! What `memgauge dry-run` adds to a run: the simulated GPU, and an environment that keeps the job's
-//! garbage to itself.
+//! false results out of caches and trackers.
 
 use std::ffi::OsString;
 use std::num::NonZeroU32;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use memgauge_policy::gpu::{self, Gpu};
 use memgauge_policy::launch::variable;
 use memgauge_policy::size;
-use tempfile::TempDir;
 
 use super::prepend;
 use crate::Python;
@@ -53,11 +52,12 @@ pub struct Simulation {
     pub devices: Option<NonZeroU32>,
     pub world_size: Option<NonZeroU32>,
     pub rank: u32,
+    pub allow_write: Vec<PathBuf>,
 }
 
 impl Simulation {
-    /// Sets `command` up. The folder must outlive the job.
-    pub fn prepare(&self, command: &mut Command, python: &Python) -> Result<TempDir> {
+    /// Sets `command` up. `scratch` is an empty folder that outlives the job.
+    pub fn prepare(&self, command: &mut Command, python: &Python, scratch: &Path) -> Result<()> {
         let library = python.package.join("libsimgpu.so");
         ensure!(cfg!(target_os = "linux") && library.is_file(), "dry-run works only on Linux");
         let world_size = self.world_size.map_or(1, NonZeroU32::get);
@@ -71,30 +71,32 @@ impl Simulation {
             );
         }
 
-        let scratch =
-            TempDir::with_prefix("memgauge-").context("cannot make a temporary folder")?;
-        let [libraries, mlflow] = ["lib", "mlruns"].map(|name| scratch.path().join(name));
+        let [libraries, temporary, mlflow] =
+            ["lib", "tmp", "mlruns"].map(|name| scratch.join(name));
         std::fs::create_dir(&libraries)?;
+        std::fs::create_dir(&temporary)?;
         // Whatever asks the loader for the driver or for NVML finds us first, and never a real GPU.
         for name in ["libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1"] {
             link(&library, &libraries.join(name))?;
         }
-        prepend(command, "LD_LIBRARY_PATH", libraries.clone())?;
-        prepend(command, "LD_PRELOAD", "libcuda.so.1".into())?;
+        link(&python.package.join("libredirect.so"), &libraries.join("libmemgauge-redirect.so"))?;
+        prepend(command, "LD_LIBRARY_PATH", &[&libraries])?;
+        prepend(command, "LD_PRELOAD", &["libcuda.so.1", "libmemgauge-redirect.so"])?;
 
         let devices = self.devices.map_or(world_size.min(MACHINE), NonZeroU32::get);
         command
             .env("MEMGAUGE_SIMGPU", self.gpu.describe(self.overhead, devices))
-            .env(variable::SCRATCH, scratch.path())
+            .env(variable::SCRATCH, scratch)
+            .env("TMPDIR", temporary)
             .env("TRITON_LIBCUDA_PATH", libraries)
             .env("MLFLOW_TRACKING_URI", mlflow)
-            .envs(CACHES.map(|name| (name, scratch.path().join(name))))
+            .envs(CACHES.map(|name| (name, scratch.join(name))))
             .envs(SWITCHES)
             .env_remove("CUDA_VISIBLE_DEVICES");
         if self.world_size.is_some() {
             command.envs(self.rank_variables(world_size, devices.min(world_size)));
         }
-        Ok(scratch)
+        Ok(())
     }
 
     /// What torchrun would set. Nothing listens at the address.

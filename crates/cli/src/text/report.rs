@@ -1,7 +1,8 @@
 //! `report` and `peak`. The verdict comes first, and a report fits one screen.
 
 use memgauge_analysis::{
-    DeviceReport, Finding, FindingKind, Focus, Grouping, Holder, Outcome, Report, Run,
+    DeviceReport, Finding, FindingKind, Focus, Grouping, Holder, NO_FORWARD_PASS, Outcome, Report,
+    Run,
 };
 use memgauge_policy::size;
 
@@ -47,14 +48,9 @@ impl Text<'_> {
         });
         let fits = format!("It fits on {gpu}, with {} to spare", size::format(fit.spare_bytes));
         let headline = match fit.fits {
-            Some(true) if !fit.saw_forward_pass => paint(
-                WARY,
-                &format!(
-                    "The job ran no forward pass that memgauge could see. What it did allocate fits \
-                     on {gpu}, with {} to spare.",
-                    size::format(fit.spare_bytes)
-                ),
-            ),
+            Some(true) if !fit.saw_forward_pass => {
+                paint(WARY, &format!("{NO_FORWARD_PASS} {fits}."))
+            }
             Some(true) if leaks => paint(WARY, &format!("{fits}, until a leak uses that up.")),
             Some(true) => paint(GOOD.bold(), &format!("{fits}.")),
             Some(false) => paint(BAD, &format!("It does not fit on {gpu}.")),
@@ -171,7 +167,11 @@ pub fn report(run: &Run) -> String {
     let report = run.report();
     let Some(focus) = run.lead().map(Text) else {
         let headline = paragraph(&paint(BOLD, "No memory was recorded.")) + &outcome(&report);
-        return join([headline, findings(&report.findings, run.has_ranks()), notes(&report.notes)]);
+        return join([
+            headline,
+            findings(&report.findings, run.has_ranks()),
+            notes(&report.other_notes),
+        ]);
     };
     join([
         focus.verdict(&report),
@@ -185,7 +185,7 @@ pub fn report(run: &Run) -> String {
 }
 
 fn remarks(report: &Report, device: &DeviceReport) -> Vec<String> {
-    let mut remarks = report.notes.clone();
+    let mut remarks = report.other_notes.clone();
     let has_stall = report.findings.iter().any(|it| it.kind == FindingKind::GcStall);
     if let Some(gc) = report
         .gc
@@ -211,7 +211,7 @@ pub fn peak(run: &Run, by: Grouping) -> String {
         Grouping::File => "file",
         _ => "group",
     };
-    let mut remarks = summary.notes.clone();
+    let mut remarks = summary.other_notes.clone();
     remarks.extend(
         focus.device.kinds_inferred.then(|| INFERRED.to_owned()).filter(|_| by == Grouping::Kind),
     );
@@ -226,7 +226,7 @@ pub fn peak(run: &Run, by: Grouping) -> String {
     }
     join([
         paragraph(&paint(BOLD, &clean(&focus.peak())))
-            + &if summary.outcome.is_success() { String::new() } else { outcome(&summary) },
+            + &if summary.outcome == Outcome::Finished { String::new() } else { outcome(&summary) },
         findings(gaps, run.has_ranks()),
         holders(&peak.devices[place].holders, PEAK_HOLDERS, noun, true),
         notes(&remarks),

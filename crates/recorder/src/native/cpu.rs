@@ -38,7 +38,6 @@ pub fn cpu_redirects() -> Result<Redirects, Doubt> {
 }
 
 fn tell(action: Action, address: *mut c_void, size: usize) {
-    super::autograd::prepare_thread();
     hub::while_listening(|hub| hub.cpu_event(action, address as u64, size as u64));
 }
 

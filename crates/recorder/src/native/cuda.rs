@@ -47,34 +47,57 @@ struct Entry {
     size: u64,
 }
 
-/// From torch 2.8 on.
-#[repr(C)]
-struct EntryWithPool(Entry, [u64; 2]);
+/// Whether a pool's id follows the leading fields. In older releases the time does.
+///
+/// A version string cannot tell, as NVIDIA's containers are built from between two releases. A
+/// snapshot's entry can: its pool is (0, 0), and no time is 0. We take a snapshot before we record.
+static ENTRIES_HAVE_POOLS: OnceLock<bool> = OnceLock::new();
 
 /// libstdc++'s `std::function`, here with no state.
 #[repr(C)]
-struct Function<T> {
+struct Function {
     state: [usize; 2],
     manager: extern "C" fn() -> bool,
-    invoker: extern "C" fn(usize, &T),
+    invoker: Invoker,
 }
+
+type Invoker = unsafe extern "C" fn(usize, *const Entry);
 
 /// Copies and destroys the state, of which there is none.
 extern "C" fn manage() -> bool {
     false
 }
 
-extern "C" fn hear(_: usize, entry: &Entry) {
-    tell(entry, [0; 2]);
-}
-
-extern "C" fn hear_with_pool(_: usize, entry: &EntryWithPool) {
-    tell(&entry.0, entry.1);
+/// # Safety
+/// `entry` must point to a whole `TraceEntry`.
+unsafe extern "C" fn hear(_: usize, entry: *const Entry) {
+    // SAFETY: promised by the caller. At least one word follows the leading fields, and a second
+    // does where there is a pool.
+    unsafe {
+        let rest = entry.add(1).cast::<u64>();
+        match ENTRIES_HAVE_POOLS.get() {
+            Some(true) => return tell(&*entry, rest.cast::<[u64; 2]>().read()),
+            None if ACTIONS.get((*entry).action as usize) == Some(&Action::Snapshot) => {
+                _ = ENTRIES_HAVE_POOLS.set(rest.read() == 0);
+            }
+            _ => {}
+        }
+        tell(&*entry, [0; 2]);
+    }
 }
 
 /// As if two fields had changed places.
-extern "C" fn mishear(_: usize, entry: &Entry) {
+unsafe extern "C" fn mishear(_: usize, entry: *const Entry) {
+    // SAFETY: as for `hear`.
+    let entry = unsafe { &*entry };
     tell(&Entry { size: entry.stream, stream: entry.size, ..*entry }, [0; 2]);
+}
+
+/// As if another field were where the pool is expected.
+unsafe extern "C" fn mishear_pool(_: usize, entry: *const Entry) {
+    // SAFETY: as for `hear`.
+    let entry = unsafe { &*entry };
+    tell(entry, [entry.address, 0]);
 }
 
 /// Runs under the allocator's lock, and nearly always without the GIL.
@@ -86,42 +109,31 @@ fn tell(entry: &Entry, pool: [u64; 2]) {
     };
     let lane = Lane { stream: entry.stream, pool: pool.into() };
     let event = CudaEvent { index, action, address: entry.address, size: entry.size, lane };
-    super::autograd::prepare_thread();
     hub::while_listening(|hub| hub.cuda_event(event));
 }
 
 /// Attaches our tracker, once. CUDA must be initialised: only the devices known by then get it.
 ///
 /// This takes the allocator's locks, so the hub's must not be held.
-pub fn attach_cuda_tracker(entries_have_pools: bool) -> Result<(), Doubt> {
+pub fn attach_cuda_tracker() -> Result<(), Doubt> {
     static ATTACHED: OnceLock<Result<(), Doubt>> = OnceLock::new();
     let attach = || {
         let (method, allocator) = find()?;
+        let invoker: Invoker = match () {
+            _ if fault::injected("entries") => mishear,
+            _ if fault::injected("pools") => mishear_pool,
+            _ => hear,
+        };
+        let mut function = Function { state: [0; 2], manager: manage, invoker };
         // SAFETY: `find` has shown this to be a virtual method of this allocator. By its name it takes
         // a `std::function` by value, which is passed as a pointer, of a reference to an entry.
         unsafe {
-            match entries_have_pools {
-                _ if fault::injected("entries") => call(method, allocator, mishear),
-                true => call(method, allocator, hear_with_pool),
-                false => call(method, allocator, hear),
-            }
+            let method = std::mem::transmute::<usize, extern "C" fn(usize, &mut Function)>(method);
+            method(allocator, &mut function);
         }
         Ok(())
     };
     ATTACHED.get_or_init(attach).clone()
-}
-
-/// # Safety
-/// `method` must be `attachAllocatorTraceTracker` of `allocator`, whose entries start with a `T`.
-unsafe fn call<T>(method: usize, allocator: usize, invoker: extern "C" fn(usize, &T)) {
-    let mut function = Function { state: [0; 2], manager: manage, invoker };
-    // SAFETY: promised by the caller.
-    unsafe {
-        std::mem::transmute::<usize, extern "C" fn(usize, &mut Function<T>)>(method)(
-            allocator,
-            &mut function,
-        )
-    }
 }
 
 /// The method and its object.

@@ -18,7 +18,7 @@ pub fn cpu_redirects() -> Result<Redirects, Doubt> {
 }
 
 /// Would attach to PyTorch's CUDA allocator.
-pub fn attach_cuda_tracker(_entries_have_pools: bool) -> Result<(), Doubt> {
+pub fn attach_cuda_tracker() -> Result<(), Doubt> {
     Err(Doubt::new(REASON))
 }
 

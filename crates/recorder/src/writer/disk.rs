@@ -163,7 +163,7 @@ impl Disk {
         if !self.drain.has_ended() {
             warn_once("the disk is not answering, so the capture is left unfinished");
         }
-        self.file.map(|file| file.capture)
+        self.file.map(|file| *file.capture)
     }
 
     /// A forked child has neither the drain thread nor the ring's memory, so nothing is dropped.

@@ -35,7 +35,7 @@ pub struct Boundary {
 
 /// What the recording threads get of a file that has been made.
 pub struct Opened {
-    pub capture: Capture,
+    pub capture: Box<Capture>,
     pub producer: Producer,
 }
 

@@ -143,7 +143,7 @@ fn lay_out(
         pages_len: 0,
         _ring_file: ring_file,
     };
-    Ok((file, Opened { capture, producer }, consumer))
+    Ok((file, Opened { capture: capture.into(), producer }, consumer))
 }
 
 impl CaptureFile {

@@ -22,7 +22,7 @@ mod steps;
 mod tracked;
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
 
@@ -153,6 +153,18 @@ impl Writer {
     /// The bytes in use on a device, which are none if it has not been seen.
     pub fn usage(&mut self, device: Device) -> Usage {
         self.standings().find(|it| it.device == device).map(|it| it.usage).unwrap_or_default()
+    }
+
+    /// The pools of what is live on all devices, each once.
+    pub fn pools(&mut self) -> BTreeSet<(u64, u64)> {
+        self.flush();
+        let mut pools = BTreeSet::new();
+        for state in self.devices.iter_mut().map(Tracked::state) {
+            let of_segments = state.segments.iter().map(|(_, segment)| segment.lane);
+            let lanes = of_segments.chain(state.blocks.values().map(|block| block.lane));
+            pools.extend(lanes.map(|lane| self.lanes.get(lane).pool));
+        }
+        pools
     }
 
     /// What a writer into memory has kept.

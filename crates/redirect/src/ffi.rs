@@ -1,0 +1,182 @@
+//! Between C's paths and errors and the view.
+
+use std::cell::Cell;
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
+use std::io;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
+use crate::view::{Intent, View};
+
+pub const AT_FDCWD: c_int = -100;
+const EIO: c_int = 5;
+
+unsafe extern "C" {
+    fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void;
+    safe fn __errno_location() -> *mut c_int;
+}
+
+/// Set by the library's constructor. Calls that come earlier, as from an allocator that is
+/// starting, are passed on untouched.
+static VIEW: OnceLock<Option<View>> = OnceLock::new();
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = {
+    extern "C" fn start() {
+        _ = VIEW.set(View::from_environment());
+    }
+    start
+};
+
+thread_local! {
+    /// Whether this thread is inside the library, whose own calls come back to its hooks.
+    static IS_INSIDE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `work` with the hooks off, unless they are off already. It leaves `errno` as it was.
+pub fn without_hooks<T>(work: impl FnOnce() -> Option<T>) -> Option<T> {
+    if VIEW.get().is_none() || IS_INSIDE.replace(true) {
+        return None;
+    }
+    let (before, result) = (errno(), work());
+    IS_INSIDE.set(false);
+    set_errno(before);
+    result
+}
+
+/// Runs `work` on the view, if there is one and the call is the job's own.
+pub fn with_view<T>(work: impl FnOnce(&View) -> Option<T>) -> Option<T> {
+    let view = VIEW.get()?.as_ref()?;
+    without_hooks(|| work(view))
+}
+
+pub fn errno() -> c_int {
+    // SAFETY: it points to this thread's own `errno`.
+    unsafe { *__errno_location() }
+}
+
+fn set_errno(number: c_int) {
+    // SAFETY: as in `errno`.
+    unsafe { *__errno_location() = number }
+}
+
+/// What a C function returns when it has failed.
+pub trait Failure {
+    const VALUE: Self;
+}
+
+impl Failure for c_int {
+    const VALUE: Self = -1;
+}
+
+impl Failure for isize {
+    const VALUE: Self = -1;
+}
+
+impl<T> Failure for *mut T {
+    const VALUE: Self = std::ptr::null_mut();
+}
+
+pub fn fail<T: Failure>(error: io::Error) -> T {
+    set_errno(error.raw_os_error().unwrap_or(EIO));
+    T::VALUE
+}
+
+/// A path as a C function was given it: a string, and the open folder that it is relative to.
+#[derive(Clone, Copy)]
+pub struct Given<'a> {
+    folder: c_int,
+    text: Option<&'a CStr>,
+}
+
+impl Given<'_> {
+    /// # Safety
+    /// `text` must be null, or a C string that outlives the result.
+    pub unsafe fn new(folder: c_int, text: *const c_char) -> Self {
+        // SAFETY: promised by the caller.
+        Self { folder, text: (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }) }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        self.text.map_or(&[], CStr::to_bytes)
+    }
+
+    /// `None` for an empty path, which means the descriptor itself, and for what the kernel will
+    /// refuse anyway. The hooks must be off.
+    pub fn absolute(&self) -> Option<PathBuf> {
+        let path = Path::new(OsStr::from_bytes(Some(self.bytes()).filter(|it| !it.is_empty())?));
+        match self.folder {
+            _ if path.is_absolute() => Some(path.to_owned()),
+            AT_FDCWD => Some(std::env::current_dir().ok()?.join(path)),
+            folder => Some(path_of(folder)?.join(path)),
+        }
+    }
+
+    /// The path to pass on in place of this one.
+    pub fn prepare(self, intent: Intent, follows_last: bool) -> io::Result<Prepared> {
+        let follows_last = follows_last || self.bytes().ends_with(b"/") && intent != Intent::Unlink;
+        self.prepare_with(|view, path| {
+            let only_reads = matches!(intent, Intent::Look | Intent::Read);
+            (!only_reads || view.has_changes()).then(|| view.prepare(path, intent, follows_last))
+        })
+    }
+
+    /// As [`Self::prepare`]. If `choose` gives nothing, the path stays as it is.
+    pub fn prepare_with(
+        self,
+        choose: impl FnOnce(&View, &Path) -> Option<io::Result<PathBuf>>,
+    ) -> io::Result<Prepared> {
+        let chosen = with_view(|view| choose(view, &self.absolute()?)).transpose()?;
+        let replacement = chosen.map(|path| {
+            let mut bytes = path.into_os_string().into_vec();
+            // It says that the path must be a folder.
+            bytes.extend(self.bytes().last().filter(|&&last| last == b'/'));
+            CString::new(bytes)
+        });
+        let given = self.text.map_or(std::ptr::null(), CStr::as_ptr);
+        Ok(Prepared { given, replacement: replacement.transpose()? })
+    }
+}
+
+/// A path for the kernel. A replacement is absolute, so the folder that came with it is ignored.
+pub struct Prepared {
+    given: *const c_char,
+    pub replacement: Option<CString>,
+}
+
+impl Prepared {
+    pub fn as_ptr(&self) -> *const c_char {
+        self.replacement.as_ref().map_or(self.given, |it| it.as_ptr())
+    }
+}
+
+/// Where an open file is. The hooks must be off.
+pub fn path_of(descriptor: c_int) -> Option<PathBuf> {
+    std::fs::read_link(format!("/proc/self/fd/{descriptor}")).ok().filter(|it| it.is_absolute())
+}
+
+/// A function of the C library that one of ours stands in front of.
+pub struct Next {
+    name: &'static str,
+    address: AtomicPtr<c_void>,
+}
+
+impl Next {
+    /// `name` must end in NUL.
+    pub const fn new(name: &'static str) -> Self {
+        Self { name, address: AtomicPtr::new(std::ptr::null_mut()) }
+    }
+
+    /// Null if the C library lacks it. The first call takes the loader's lock, so each hook has a
+    /// constructor that makes it.
+    pub fn address(&self) -> *mut c_void {
+        if self.address.load(Relaxed).is_null() {
+            // SAFETY: the name ends in NUL, and the handle is `RTLD_NEXT`.
+            self.address.store(unsafe { dlsym(-1isize as _, self.name.as_ptr().cast()) }, Relaxed);
+        }
+        self.address.load(Relaxed)
+    }
+}

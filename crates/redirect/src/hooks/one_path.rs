@@ -1,0 +1,229 @@
+//! Functions that take one path, and need only have it replaced.
+
+use std::ffi::{CStr, c_int, c_long, c_uint, c_void};
+use std::io;
+
+use super::{Text, follows, hook};
+use crate::ffi::{AT_FDCWD, Given, Prepared, path_of, with_view};
+use crate::view::Intent::{self, Change, Create, Look, Overwrite, Read};
+
+type Any = *mut c_void;
+
+const O_ACCESS_MODE: c_int = 3;
+const O_CREAT: c_int = 0o100;
+const O_EXCL: c_int = 0o200;
+const O_TRUNC: c_int = 0o1000;
+const O_NOFOLLOW: c_int = if cfg!(target_arch = "x86_64") { 0o400_000 } else { 0o100_000 };
+
+/// # Safety
+/// `path` must be null or a C string, here and in the functions below.
+unsafe fn at(folder: c_int, path: Text, intent: Intent, follows: bool) -> io::Result<Prepared> {
+    // SAFETY: promised by the caller.
+    unsafe { Given::new(folder, path) }.prepare(intent, follows)
+}
+
+/// A path whose last link is followed.
+unsafe fn target(path: Text, intent: Intent) -> io::Result<Prepared> {
+    // SAFETY: promised by the caller.
+    unsafe { at(AT_FDCWD, path, intent, true) }
+}
+
+/// A path whose last link is not followed.
+unsafe fn itself(path: Text, intent: Intent) -> io::Result<Prepared> {
+    // SAFETY: promised by the caller.
+    unsafe { at(AT_FDCWD, path, intent, false) }
+}
+
+unsafe fn for_open(folder: c_int, path: Text, flags: c_int) -> io::Result<Prepared> {
+    let intent = match flags {
+        _ if flags & O_CREAT != 0 && flags & O_EXCL != 0 => Create,
+        _ if flags & O_TRUNC != 0 => Overwrite,
+        _ if flags & (O_ACCESS_MODE | O_CREAT) != 0 => Change,
+        _ => Read,
+    };
+    // SAFETY: promised by the caller.
+    unsafe { at(folder, path, intent, flags & O_NOFOLLOW == 0 && intent != Create) }
+}
+
+unsafe fn for_fopen(path: Text, mode: Text) -> io::Result<Prepared> {
+    // SAFETY: promised by the caller, and the mode is a C string too.
+    unsafe {
+        match CStr::from_ptr(mode).to_bytes() {
+            mode if mode.contains(&b'x') => itself(path, Create),
+            [b'w', ..] => target(path, Overwrite),
+            mode if mode.starts_with(b"a") || mode.contains(&b'+') => target(path, Change),
+            _ => target(path, Read),
+        }
+    }
+}
+
+/// A name with no slash is looked for along a search path, which is left to the C library.
+unsafe fn for_search(name: Text) -> io::Result<Prepared> {
+    // SAFETY: promised by the caller.
+    let given = unsafe { Given::new(AT_FDCWD, name) };
+    given.prepare_with(|view, path| {
+        let is_path = given.bytes().contains(&b'/') && !given.bytes().contains(&b'$');
+        let stored =
+            (is_path && view.has_changes()).then(|| view.prepare(path, Look, true))?.ok()?;
+        // A program may find its own files from the path that it was started by.
+        (std::fs::canonicalize(path).ok().as_ref() != Some(&stored)).then_some(Ok(stored))
+    })
+}
+
+/// Whether a descriptor is of one of the user's real files. Its attributes can be changed even if it
+/// was opened only for reading, so such changes are dropped.
+fn is_protected(descriptor: c_int) -> bool {
+    with_view(|view| path_of(descriptor).filter(|it| !view.is_writable(it) && it.exists()))
+        .is_some()
+}
+
+hook! {
+    open | open64: (path: Text, flags: c_int, mode: c_uint) -> c_int {
+        next(for_open(AT_FDCWD, path, flags)?.as_ptr(), flags, mode)
+    }
+    __open_2 | __open64_2: (path: Text, flags: c_int) -> c_int {
+        next(for_open(AT_FDCWD, path, flags)?.as_ptr(), flags)
+    }
+    openat | openat64: (folder: c_int, path: Text, flags: c_int, mode: c_uint) -> c_int {
+        next(folder, for_open(folder, path, flags)?.as_ptr(), flags, mode)
+    }
+    __openat_2 | __openat64_2: (folder: c_int, path: Text, flags: c_int) -> c_int {
+        next(folder, for_open(folder, path, flags)?.as_ptr(), flags)
+    }
+    creat | creat64: (path: Text, mode: c_uint) -> c_int {
+        next(target(path, Overwrite)?.as_ptr(), mode)
+    }
+    fopen | fopen64: (path: Text, mode: Text) -> Any { next(for_fopen(path, mode)?.as_ptr(), mode) }
+    freopen | freopen64: (path: Text, mode: Text, stream: Any) -> Any {
+        next(for_fopen(path, mode)?.as_ptr(), mode, stream)
+    }
+    posix_spawn_file_actions_addopen: (
+        actions: Any, descriptor: c_int, path: Text, flags: c_int, mode: c_uint,
+    ) -> c_int {
+        next(actions, descriptor, for_open(AT_FDCWD, path, flags)?.as_ptr(), flags, mode)
+    }
+    opendir: (path: Text) -> Any { next(target(path, Read)?.as_ptr()) }
+    scandir | scandir64: (path: Text, out: Any, filter: Any, order: Any) -> c_int {
+        next(target(path, Read)?.as_ptr(), out, filter, order)
+    }
+    chdir: (path: Text) -> c_int { next(target(path, Read)?.as_ptr()) }
+
+    access | eaccess | euidaccess: (path: Text, mode: c_int) -> c_int {
+        next(target(path, Look)?.as_ptr(), mode)
+    }
+    faccessat: (folder: c_int, path: Text, mode: c_int, flags: c_int) -> c_int {
+        next(folder, at(folder, path, Look, follows(flags))?.as_ptr(), mode, flags)
+    }
+    statx: (folder: c_int, path: Text, flags: c_int, mask: c_uint, out: Any) -> c_int {
+        next(folder, at(folder, path, Look, follows(flags))?.as_ptr(), flags, mask, out)
+    }
+    statfs | statfs64 | statvfs | statvfs64: (path: Text, out: Any) -> c_int {
+        next(target(path, Look)?.as_ptr(), out)
+    }
+    readlink: (path: Text, out: Any, len: usize) -> isize {
+        next(itself(path, Look)?.as_ptr(), out, len)
+    }
+    readlinkat: (folder: c_int, path: Text, out: Any, len: usize) -> isize {
+        next(folder, at(folder, path, Look, false)?.as_ptr(), out, len)
+    }
+    getxattr: (path: Text, name: Text, out: Any, len: usize) -> isize {
+        next(target(path, Look)?.as_ptr(), name, out, len)
+    }
+    lgetxattr: (path: Text, name: Text, out: Any, len: usize) -> isize {
+        next(itself(path, Look)?.as_ptr(), name, out, len)
+    }
+    listxattr: (path: Text, out: Any, len: usize) -> isize {
+        next(target(path, Look)?.as_ptr(), out, len)
+    }
+    llistxattr: (path: Text, out: Any, len: usize) -> isize {
+        next(itself(path, Look)?.as_ptr(), out, len)
+    }
+
+    mkdir | mkfifo: (path: Text, mode: c_uint) -> c_int { next(itself(path, Create)?.as_ptr(), mode) }
+    mkdirat | mkfifoat: (folder: c_int, path: Text, mode: c_uint) -> c_int {
+        next(folder, at(folder, path, Create, false)?.as_ptr(), mode)
+    }
+    mknod: (path: Text, mode: c_uint, device: u64) -> c_int {
+        next(itself(path, Create)?.as_ptr(), mode, device)
+    }
+    symlink: (to: Text, path: Text) -> c_int { next(to, itself(path, Create)?.as_ptr()) }
+    symlinkat: (to: Text, folder: c_int, path: Text) -> c_int {
+        next(to, folder, at(folder, path, Create, false)?.as_ptr())
+    }
+
+    truncate | truncate64: (path: Text, len: c_long) -> c_int {
+        next(target(path, if len == 0 { Overwrite } else { Change })?.as_ptr(), len)
+    }
+    chmod: (path: Text, mode: c_uint) -> c_int { next(target(path, Change)?.as_ptr(), mode) }
+    lchmod: (path: Text, mode: c_uint) -> c_int { next(itself(path, Change)?.as_ptr(), mode) }
+    fchmodat: (folder: c_int, path: Text, mode: c_uint, flags: c_int) -> c_int {
+        next(folder, at(folder, path, Change, follows(flags))?.as_ptr(), mode, flags)
+    }
+    chown: (path: Text, user: c_uint, group: c_uint) -> c_int {
+        next(target(path, Change)?.as_ptr(), user, group)
+    }
+    lchown: (path: Text, user: c_uint, group: c_uint) -> c_int {
+        next(itself(path, Change)?.as_ptr(), user, group)
+    }
+    fchownat: (folder: c_int, path: Text, user: c_uint, group: c_uint, flags: c_int) -> c_int {
+        next(folder, at(folder, path, Change, follows(flags))?.as_ptr(), user, group, flags)
+    }
+    utime | utimes: (path: Text, times: Any) -> c_int { next(target(path, Change)?.as_ptr(), times) }
+    lutimes: (path: Text, times: Any) -> c_int { next(itself(path, Change)?.as_ptr(), times) }
+    utimensat: (folder: c_int, path: Text, times: Any, flags: c_int) -> c_int {
+        next(folder, at(folder, path, Change, follows(flags))?.as_ptr(), times, flags)
+    }
+    setxattr: (path: Text, name: Text, value: Any, len: usize, flags: c_int) -> c_int {
+        next(target(path, Change)?.as_ptr(), name, value, len, flags)
+    }
+    lsetxattr: (path: Text, name: Text, value: Any, len: usize, flags: c_int) -> c_int {
+        next(itself(path, Change)?.as_ptr(), name, value, len, flags)
+    }
+    removexattr: (path: Text, name: Text) -> c_int { next(target(path, Change)?.as_ptr(), name) }
+    lremovexattr: (path: Text, name: Text) -> c_int { next(itself(path, Change)?.as_ptr(), name) }
+
+    fchmod: (file: c_int, mode: c_uint) -> c_int {
+        if is_protected(file) { 0 } else { next(file, mode) }
+    }
+    fchown: (file: c_int, user: c_uint, group: c_uint) -> c_int {
+        if is_protected(file) { 0 } else { next(file, user, group) }
+    }
+    futimens | futimes | fremovexattr: (file: c_int, what: Any) -> c_int {
+        if is_protected(file) { 0 } else { next(file, what) }
+    }
+    fsetxattr: (file: c_int, name: Text, value: Any, len: usize, flags: c_int) -> c_int {
+        if is_protected(file) { 0 } else { next(file, name, value, len, flags) }
+    }
+
+    execv | execvp: (path: Text, words: Any) -> c_int { next(for_search(path)?.as_ptr(), words) }
+    execve | execvpe: (path: Text, words: Any, variables: Any) -> c_int {
+        next(for_search(path)?.as_ptr(), words, variables)
+    }
+    posix_spawn | posix_spawnp: (
+        pid: Any, path: Text, actions: Any, options: Any, words: Any, variables: Any,
+    ) -> c_int {
+        next(pid, for_search(path)?.as_ptr(), actions, options, words, variables)
+    }
+}
+
+/// The loader searches from the library that called it, which it knows by the return address. So
+/// this replaces the path, and then jumps.
+#[cfg(target_arch = "x86_64")]
+#[unsafe(no_mangle)]
+#[unsafe(naked)]
+unsafe extern "C" fn dlopen(_path: Text, _flags: c_int) -> Any {
+    /// It is returned in `rax` and `rdx`.
+    #[repr(C)]
+    struct PathAndFunction(Text, Any);
+
+    unsafe extern "C" fn prepare(path: Text) -> PathAndFunction {
+        static NEXT: crate::ffi::Next = crate::ffi::Next::new("dlopen\0");
+        // SAFETY: the path is as `dlopen` was given it.
+        unsafe {
+            // The jump leaves no chance to free a replacement.
+            let replacement = for_search(path).ok().and_then(|it| it.replacement);
+            PathAndFunction(replacement.map_or(path, |it| it.into_raw()), NEXT.address())
+        }
+    }
+    std::arch::naked_asm!("push rsi", "call {}", "pop rsi", "mov rdi, rax", "jmp rdx", sym prepare)
+}

@@ -1,0 +1,260 @@
+//! The file system as the job sees it: finds what a path leads to, and prepares it for a change.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use crate::layout::{MIRROR_VARIABLE, WRITABLE_LIST};
+use crate::mirror;
+
+const ENOENT: i32 = 2;
+const ENOTDIR: i32 = 20;
+const ELOOP: i32 = 40;
+
+/// The kernel's own limit on the links in one path.
+const MAX_LINKS: u32 = 40;
+
+/// What a call is about to do with a path.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Intent {
+    /// Look at what is there.
+    Look,
+    /// Open it for reading. A folder may then be listed, or become the working folder.
+    Read,
+    /// Change a file or its attributes, or create the file.
+    Change,
+    /// Empty a file, or create it.
+    Overwrite,
+    /// Make something new, which fails if the name is taken.
+    Create,
+    /// Take the entry away, or put another in its place.
+    Unlink,
+}
+
+/// What a path leads to.
+#[derive(Debug, Clone)]
+pub struct Entry {
+    /// Its path as the job sees it, with no links.
+    pub seen: PathBuf,
+    /// Where it really is. If it does not exist, nothing is there.
+    stored: PathBuf,
+    /// `None` if it does not exist.
+    kind: Option<fs::FileType>,
+    /// Whether the job may really change it.
+    is_writable: bool,
+}
+
+pub struct View {
+    mirror: PathBuf,
+    writable: Vec<PathBuf>,
+}
+
+impl View {
+    /// `None` if the environment names no mirror.
+    pub fn from_environment() -> Option<Self> {
+        let mirror = PathBuf::from(std::env::var_os(MIRROR_VARIABLE).filter(|it| !it.is_empty())?);
+        let list = fs::read(mirror.with_file_name(WRITABLE_LIST)).unwrap_or_default();
+        let paths = list.split(|&byte| byte == 0).filter(|it| !it.is_empty());
+        Some(Self { mirror, writable: paths.map(|it| OsStr::from_bytes(it).into()).collect() })
+    }
+
+    /// The path that the job knows for one that the kernel reports.
+    pub fn as_seen(&self, stored: &Path) -> PathBuf {
+        Path::new("/").join(stored.strip_prefix(&self.mirror).unwrap_or(stored))
+    }
+
+    pub fn is_in_mirror(&self, stored: &Path) -> bool {
+        stored.starts_with(&self.mirror)
+    }
+
+    /// Whether a path with no links is one that the job may really change.
+    pub fn is_writable(&self, path: &Path) -> bool {
+        is_of_the_kernel(path) || self.writable.iter().any(|it| path.starts_with(it))
+    }
+
+    fn in_mirror(&self, seen: &Path) -> PathBuf {
+        self.mirror.join(seen.strip_prefix("/").unwrap_or(seen))
+    }
+
+    /// Until the job changes something there is no mirror, and every path leads where it seems to.
+    pub fn has_changes(&self) -> bool {
+        self.mirror.exists()
+    }
+
+    /// Follows an absolute path as the kernel would. Its last part need not exist.
+    pub fn find(&self, path: &Path, follows_last: bool) -> io::Result<Entry> {
+        let root = if self.has_changes() { self.mirror.clone() } else { "/".into() };
+        let mut trail = vec![self.entry("/".into(), root)?];
+        let (mut remaining, mut links) = (parts_in_reverse(&self.as_seen(path)), 0);
+        while let Some(name) = remaining.pop() {
+            let parent = &trail[trail.len() - 1];
+            match parent.kind {
+                Some(kind) if kind.is_dir() => {}
+                kind => return Err(os_error(if kind.is_some() { ENOTDIR } else { ENOENT })),
+            }
+            if name == ".." {
+                trail.truncate((trail.len() - 1).max(1));
+                continue;
+            }
+            let mut entry = self.child(parent, &name)?;
+            let leads_to_shm = name == "dev" && remaining.last().is_some_and(|it| it == "shm");
+            if is_of_the_kernel(&entry.seen) && !leads_to_shm {
+                // Links like `/dev/stdout` lead to open files, which only the kernel can follow.
+                entry.seen.extend(remaining.iter().rev());
+                return Ok(Entry { stored: entry.seen.clone(), ..entry });
+            }
+            let is_link = entry.kind.is_some_and(|it| it.is_symlink());
+            if !is_link || remaining.is_empty() && !follows_last {
+                trail.push(entry);
+                continue;
+            }
+            links += 1;
+            if links > MAX_LINKS {
+                return Err(os_error(ELOOP));
+            }
+            let target = entry.stored.read_link()?;
+            if target.is_absolute() {
+                trail.truncate(1);
+            }
+            remaining.extend(parts_in_reverse(&target));
+        }
+        Ok(trail.swap_remove(trail.len() - 1))
+    }
+
+    fn child(&self, parent: &Entry, name: &OsStr) -> io::Result<Entry> {
+        let (seen, stored) = (parent.seen.join(name), parent.stored.join(name));
+        if self.is_writable(&seen) {
+            return self.entry(seen.clone(), seen);
+        }
+        // `/dev` itself is never looked up in the mirror, but `/dev/shm` may be there.
+        if parent.is_writable && self.in_mirror(&seen).exists() {
+            return self.entry(seen.clone(), self.in_mirror(&seen));
+        }
+        // The origin is read first, as another process may be completing the folder.
+        let origin = self.is_in_mirror(&stored).then(|| mirror::origin(&parent.stored)).flatten();
+        match (self.entry(seen, stored)?, origin) {
+            (Entry { kind: None, seen, .. }, Some(origin)) => self.entry(seen, origin.join(name)),
+            (entry, _) => Ok(entry),
+        }
+    }
+
+    fn entry(&self, seen: PathBuf, stored: PathBuf) -> io::Result<Entry> {
+        let is_writable = self.is_writable(&seen);
+        match stored.symlink_metadata() {
+            Ok(status) => {
+                let real = self.is_in_mirror(&stored).then(|| mirror::stands_for(&stored, &status));
+                match real.flatten() {
+                    Some(real) => self.entry(seen, real),
+                    None => Ok(Entry { seen, stored, kind: Some(status.file_type()), is_writable }),
+                }
+            }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                Ok(Entry { seen, stored, kind: None, is_writable })
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The path to give to the kernel in place of the absolute `path`.
+    pub fn prepare(&self, path: &Path, intent: Intent, follows_last: bool) -> io::Result<PathBuf> {
+        let entry = self.find(path, follows_last)?;
+        if !self.needs_mirroring(&entry, intent) {
+            return Ok(entry.stored);
+        }
+        let lock = File::create(self.mirror.with_extension("lock"))?;
+        lock.lock()?;
+        // Another process may have changed it meanwhile.
+        let prepared = self.find(path, follows_last).and_then(|it| self.mirror_entry(&it, intent));
+        // Closing would not unlock it if another thread had forked.
+        lock.unlock().and(prepared)
+    }
+
+    fn needs_mirroring(&self, entry: &Entry, intent: Intent) -> bool {
+        let is_mirrored = self.is_in_mirror(&entry.stored);
+        match (intent, entry.kind) {
+            _ if entry.is_writable => false,
+            (Intent::Look, _) | (Intent::Create, Some(_)) => false,
+            // An open folder must lead back to its path as the job sees it.
+            (Intent::Read, Some(kind)) if kind.is_dir() && is_mirrored => {
+                mirror::origin(&entry.stored).is_some()
+            }
+            (Intent::Read, kind) => {
+                kind.is_some_and(|it| it.is_dir()) && entry.stored != entry.seen
+            }
+            (Intent::Change | Intent::Overwrite, Some(kind)) => {
+                // Writing to a pipe or a device changes no file.
+                !is_mirrored && (kind.is_file() || kind.is_dir() || kind.is_symlink())
+            }
+            (_, None) | (Intent::Unlink, _) => true,
+        }
+    }
+
+    fn mirror_entry(&self, entry: &Entry, intent: Intent) -> io::Result<PathBuf> {
+        let path = self.in_mirror(&entry.seen);
+        let folder = self.mirror_folder(entry.seen.parent().unwrap_or(&entry.seen))?;
+        match (intent, entry.kind) {
+            (_, None) => {}
+            (Intent::Unlink, _) => mirror::complete(&folder)?,
+            (_, Some(kind)) if kind.is_dir() => {
+                self.mirror_folder(&entry.seen)?;
+                if intent == Intent::Read {
+                    mirror::complete(&path)?;
+                }
+            }
+            _ if self.is_in_mirror(&entry.stored) => {}
+            (_, Some(kind)) if kind.is_file() => {
+                mirror::copy_in(&path, &entry.stored, intent != Intent::Overwrite)?;
+            }
+            _ => mirror::add_placeholder(&path, &entry.stored)?,
+        }
+        Ok(path)
+    }
+
+    /// Gives a folder, and all that lead to it, a place in the mirror where entries can be added.
+    fn mirror_folder(&self, seen: &Path) -> io::Result<PathBuf> {
+        let folder = self.in_mirror(seen);
+        let real = match (seen.parent(), seen.file_name()) {
+            (Some(parent), Some(name)) => {
+                mirror::origin(&self.mirror_folder(parent)?).map(|origin| origin.join(name))
+            }
+            _ => Some(seen.to_owned()),
+        };
+        if let Some(real) = real {
+            mirror::add_placeholder(&folder, &real)?;
+        }
+        mirror::open_up(&folder).map(|()| folder)
+    }
+
+    /// Prepares for the removal of a folder, which must be empty as the job sees it. Gives the path.
+    pub fn prepare_emptiness_check(&self, path: &Path) -> io::Result<PathBuf> {
+        if self.find(path, false)?.kind.is_some_and(|it| it.is_dir()) {
+            self.prepare(path, Intent::Change, false)?;
+            self.prepare(path, Intent::Read, false)?;
+        }
+        self.prepare(path, Intent::Unlink, false)
+    }
+}
+
+impl Entry {
+    /// Fails as the kernel would if it does not exist.
+    pub fn existing(self) -> io::Result<Self> {
+        self.stored.metadata().map(|_| self)
+    }
+}
+
+/// Whether a path is of devices or of the kernel's own files. `/dev/shm` holds ordinary files.
+fn is_of_the_kernel(path: &Path) -> bool {
+    ["/proc", "/sys", "/dev"].iter().any(|it| path.starts_with(it)) && !path.starts_with("/dev/shm")
+}
+
+fn parts_in_reverse(path: &Path) -> Vec<OsString> {
+    let named =
+        path.components().filter(|it| matches!(it, Component::Normal(_) | Component::ParentDir));
+    named.rev().map(|it| it.as_os_str().to_owned()).collect()
+}
+
+fn os_error(number: i32) -> io::Error {
+    io::Error::from_raw_os_error(number)
+}

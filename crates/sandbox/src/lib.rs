@@ -1,0 +1,109 @@
+//! Keeps a dry run's writes away from the user's files, while the job sees all that it writes.
+//!
+//! There are three mechanisms, and the best one that works is used: see [`Mechanism`].
+
+#[cfg_attr(not(target_os = "linux"), path = "kernel_elsewhere.rs")]
+mod kernel;
+#[path = "../../redirect/src/layout.rs"]
+mod layout;
+mod writable;
+mod written;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+pub use writable::{Writable, model_caches};
+pub use written::Kept;
+
+/// What keeps the user's files safe.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mechanism {
+    /// The job runs in a mount namespace, where an overlay covers each file system.
+    Overlay,
+    /// A preloaded library redirects the job's writes, and Landlock refuses any that pass it by.
+    Landlock,
+    /// The library redirects writes, and nothing stops those that pass it by.
+    RedirectOnly,
+}
+
+/// A private view of the file system for one job. Dropping it discards what the job wrote.
+pub struct Sandbox {
+    /// The mechanism in force.
+    pub mechanism: Mechanism,
+    /// The folder for all that the job writes.
+    store: PathBuf,
+    /// Folders in the store, each with the real folder whose changes it holds.
+    layers: Vec<(PathBuf, PathBuf)>,
+    _writable: Writable,
+}
+
+impl Sandbox {
+    /// Sets `command` up to run in a sandbox. The redirecting library must be preloaded into it.
+    ///
+    /// `scratch` is a private folder with no links in its path. It must be among the `writable`.
+    pub fn around(command: &mut Command, scratch: &Path, writable: Writable) -> io::Result<Self> {
+        let store = scratch.join("sandbox");
+        std::fs::create_dir(&store)?;
+        let mut sandbox = Self {
+            mechanism: Mechanism::RedirectOnly,
+            layers: vec![(store.join("mirror"), "/".into())],
+            store,
+            _writable: Writable::default(),
+        };
+        for mechanism in kernel::preferred_order().into_iter().filter(|it| !is_disabled(*it)) {
+            if sandbox.try_to_use(mechanism, command, writable.paths()).is_ok() {
+                sandbox.mechanism = mechanism;
+                break;
+            }
+        }
+        let is_redirected = sandbox.mechanism != Mechanism::Overlay;
+        let mirror = if is_redirected { sandbox.store.join("mirror") } else { PathBuf::new() };
+        command.env(layout::MIRROR_VARIABLE, mirror);
+        let list =
+            writable.paths().iter().map(|it| [it.as_os_str().as_encoded_bytes(), b"\0"].concat());
+        std::fs::write(
+            sandbox.store.join(layout::WRITABLE_LIST),
+            list.collect::<Vec<_>>().concat(),
+        )?;
+        sandbox._writable = writable;
+        Ok(sandbox)
+    }
+
+    fn try_to_use(
+        &mut self,
+        mechanism: Mechanism,
+        command: &mut Command,
+        writable: &[PathBuf],
+    ) -> io::Result<()> {
+        match mechanism {
+            Mechanism::Overlay => {
+                self.layers = kernel::use_overlay(command, &self.store, writable)?
+            }
+            Mechanism::Landlock => kernel::use_landlock(command, writable)?,
+            Mechanism::RedirectOnly => {}
+        }
+        Ok(())
+    }
+
+    /// Copies the small files that the job wrote into `folder`, which is made only if there are any.
+    pub fn keep_small_files(&self, folder: &Path) -> io::Result<Kept> {
+        written::keep(&self.layers, folder)
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        kernel::make_removable(&self.store);
+        _ = std::fs::remove_dir_all(&self.store);
+    }
+}
+
+/// Whether `MEMGAUGE_FAULT` turns a mechanism off, so that tests can reach the others.
+fn is_disabled(mechanism: Mechanism) -> bool {
+    has_fault(if mechanism == Mechanism::Overlay { "overlay" } else { "landlock" })
+}
+
+fn has_fault(name: &str) -> bool {
+    std::env::var("MEMGAUGE_FAULT").is_ok_and(|faults| faults.split(',').any(|it| it == name))
+}

@@ -1,0 +1,67 @@
+"""Keeps our own threads from causing Python's warning about a fork in a process with threads.
+
+Our threads hold no lock that a child needs. If the job has threads of its own, it is still warned.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+import threading
+import warnings
+from pathlib import Path
+from typing import Any
+
+THREAD_NAME = "memgauge"
+
+# The filter that we have put in front of the job's.
+_added: list[tuple[Any, ...]] = []
+
+
+def install() -> None:
+    if sys.version_info >= (3, 12) and sys.platform == "linux":
+        os.register_at_fork(
+            before=lambda: _set_filter(_WarningCausedByUs()),
+            after_in_parent=_after_in_parent,
+            after_in_child=lambda: _set_filter(None),
+        )
+
+
+class _WarningCausedByUs:
+    """Stands in for a pattern during the fork. The threads cannot be counted any earlier, as
+    libraries like OpenBLAS end theirs for it."""
+
+    def match(self, message: str) -> bool:
+        return bool(_pattern().match(message)) and _only_we_have_threads()
+
+
+def _after_in_parent() -> None:
+    """Some releases warn only after this. The filter stays, so it must be an ordinary one."""
+    _set_filter(_pattern() if _only_we_have_threads() else None)
+
+
+def _pattern() -> re.Pattern[str]:
+    return re.compile(rf"This process \(pid={os.getpid()}\) is multi-threaded")
+
+
+def _set_filter(pattern: object) -> None:
+    filters: Any = warnings.filters
+    with contextlib.suppress(IndexError, ValueError):
+        filters.remove(_added.pop())
+    if pattern:
+        _added.append(entry := ("ignore", pattern, DeprecationWarning, None, 0))
+        filters.insert(0, entry)
+
+
+def _only_we_have_threads() -> bool:
+    """Whether there are threads besides this one, and all of them are ours."""
+    names = {str(it.native_id): it.name for it in threading.enumerate()}
+    others = []
+    for task in Path("/proc/self/task").glob("*"):
+        # A thread may end while we look.
+        with contextlib.suppress(OSError):
+            if task.name != str(threading.get_native_id()):
+                others.append(names.get(task.name) or (task / "comm").read_text(errors="replace"))
+    return bool(others) and all(name.startswith(THREAD_NAME) for name in others)

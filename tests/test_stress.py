@@ -1,0 +1,25 @@
+"""Threads, forks, signals and damage to the output folder change nothing that the job computes.
+
+`make stress` runs 200 seeds.
+"""
+
+import os
+import sys
+
+import pytest
+from support import MEMGAUGE, execute
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("MEMGAUGE_STRESS_SEEDS", "2"))))
+def test_the_result_and_the_exit_code_are_those_of_a_run_without_memgauge(job, seed):
+    job.copy("stress.py")
+    plain = execute([sys.executable, "job.py", seed], cwd=job.folder)
+    starter = [MEMGAUGE, "run"] if seed % 2 else [sys.executable]
+    recorded = job.check(plain.returncode, [*starter, "job.py", seed, "record"])
+    assert plain.stdout.startswith("4 ")
+    assert recorded.stdout.startswith(plain.stdout)
+    # Only the damage may be warned of.
+    said = recorded.stderr.splitlines()
+    assert [
+        it for it in said if "memgauge-out" not in it and "nothing was recorded" not in it
+    ] == []
