@@ -107,6 +107,56 @@ def test_logs_are_kept_and_only_allowed_places_and_downloads_are_really_written(
     assert f"kept in memgauge-out/{kept.name}" in result.stderr
 
 
+def test_moves_into_and_around_a_writable_folder_lose_nothing_real(mechanism, job):
+    for name in ("a", "data/b", "runs/kept/earlier"):
+        (job.folder / name).parent.mkdir(exist_ok=True, parents=True)
+        (job.folder / name).write_text(name)
+    os.mkfifo(job.folder / "data/pipe")
+    job.write(
+        """
+        import os
+        os.rename("a", "runs/kept/a"), os.rename("data", "runs/kept/data")
+        os.system("mv runs runs.old")
+        """,
+        prelude="",
+    )
+    mechanism.run(job.folder, sys.executable, "job.py", options=["--allow-write=runs/kept"])
+    names = ("a", "runs/kept/a", "runs/kept/data/b", "runs/kept/earlier")
+    found = [(job.folder / name).read_text() for name in names]
+    assert found == ["a", "a", "data/b", "runs/kept/earlier"]
+
+
+def test_no_second_root_is_reachable_through_the_scratch_folder(mechanism, job):
+    result = mechanism.run(job.folder, "sh", "-c", 'find "$TMPDIR/.." -maxdepth 5 -name null')
+    assert result.stdout == ""
+
+
+def test_signal_handlers_can_use_files_and_do_not_interrupt_the_job(mechanism, job):
+    (job.folder / "a.c").write_text("""
+        #include <pthread.h>
+        #include <signal.h>
+        #include <stdio.h>
+        #include <stdlib.h>
+        #include <sys/stat.h>
+        #include <unistd.h>
+        void handle(int number) { struct stat status; stat("a.c", &status); }
+        void *idle(void *unused) { return 0; }
+        int main() {
+            pthread_t thread;
+            char name[99];
+            fork(), pthread_create(&thread, 0, idle, 0);
+            sigaction(SIGALRM, &(struct sigaction){.sa_handler = handle}, 0), ualarm(2000, 2000);
+            for (int i = 0; i < 500; i++) {
+                for (int j = 0; j < 5000; j++) free(malloc(5000));
+                sprintf(name, "%d-%d", getpid(), i);
+                if (mkdir(name, 0777)) perror("failed");
+            }
+        }
+    """)
+    subprocess.run(["cc", "-pthread", "a.c"], cwd=job.folder, check=True)
+    assert "failed" not in mechanism.run(job.folder, "./a.out").stderr
+
+
 def test_a_job_can_build_and_load_a_library_and_write_to_its_redirected_output(mechanism, job):
     job.write(
         """
@@ -129,6 +179,7 @@ def test_doctor_says_which_mechanism_is_in_force(mechanism):
     assert (check["ok"], mechanism.words in check["detail"]) == (mechanism.name != "neither", True)
 
 
+@pytest.mark.cold
 def test_the_working_folder_is_safe_even_if_it_is_the_output_folder(job):
     (job.folder / "results").write_text("real")
     job.write("spike(1, 'cuda'), os.remove('results')").dry_run("--out=.")

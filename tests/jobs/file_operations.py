@@ -7,6 +7,7 @@ import hashlib
 import os
 import random
 import shutil
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -61,10 +62,14 @@ def what_jobs_do():
     with tempfile.NamedTemporaryFile(dir="run", delete=False) as file:
         file.write(b"2")
     os.replace(file.name, "run/latest")
+    with socket.socket(socket.AF_UNIX) as server, socket.socket(socket.AF_UNIX) as client:
+        server.bind("run/checkpoint-2/socket"), server.listen()
+        client.connect("run/checkpoint-2/socket"), os.unlink("run/checkpoint-2/socket")
     Path("made_module.py").write_text("VALUE = 5")
     script = """
         rm -r deep run/newest && mv run/old older && mkdir made && cd made && pwd -P | tail -c 5 &&
         printf '#!/bin/sh\\necho ran $PWD | tail -c 5' > tool && chmod +x tool && ./tool &&
+        env PATH="../made:$PATH" tool &&
         sed -i s/real/false/ ../older/x && cp -a ../older . && ls .. | grep -v memgauge-out &&
         find .
     """

@@ -36,21 +36,22 @@ thread_local! {
     static IS_INSIDE: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Runs `work` with the hooks off, unless they are off already. It leaves `errno` as it was.
-pub fn without_hooks<T>(work: impl FnOnce() -> Option<T>) -> Option<T> {
-    if VIEW.get().is_none() || IS_INSIDE.replace(true) {
+/// Runs `work` with the hooks off, if there is a sandbox and the call is the job's own. It leaves
+/// `errno` as it was.
+pub fn without_hooks<T>(work: impl FnOnce(&View) -> Option<T>) -> Option<T> {
+    let view = VIEW.get()?.as_ref()?;
+    if IS_INSIDE.replace(true) {
         return None;
     }
-    let (before, result) = (errno(), work());
+    let (before, result) = (errno(), work(view));
     IS_INSIDE.set(false);
     set_errno(before);
     result
 }
 
-/// Runs `work` on the view, if there is one and the call is the job's own.
+/// As [`without_hooks`], but only where paths are redirected.
 pub fn with_view<T>(work: impl FnOnce(&View) -> Option<T>) -> Option<T> {
-    let view = VIEW.get()?.as_ref()?;
-    without_hooks(|| work(view))
+    without_hooks(|view| if view.is_under_overlay { None } else { work(view) })
 }
 
 pub fn errno() -> c_int {

@@ -1,9 +1,15 @@
 //! What the library and the command that preloads it must agree on. Both compile this file.
 
-/// Names the mirror's folder. If it is empty, an overlay does the work.
-pub const MIRROR_VARIABLE: &str = "MEMGAUGE_RUN_MIRROR";
+/// Names the sandbox's store, which holds the entries below.
+pub const STORE_VARIABLE: &str = "MEMGAUGE_RUN_SANDBOX";
 
-/// A file beside the mirror that lists the paths that may really be written, each ending in NUL.
+/// The folder of the mirror.
+pub const MIRROR: &str = "mirror";
+
+/// The folder of the overlays. It exists only if they do the work, and then there is no mirror.
+pub const OVERLAY: &str = "overlay";
+
+/// A file that lists the paths that may really be written, each ending in NUL.
 pub const WRITABLE_LIST: &str = "writable";
 
 /// How the names of our own files inside the mirror start.

@@ -10,6 +10,7 @@
 #![cfg(target_os = "linux")]
 #![allow(unsafe_code)]
 
+mod allocator;
 mod ffi;
 mod hooks;
 mod layout;

@@ -144,6 +144,10 @@ fn copy_tree(from: &Path, to: &Path, fill_placeholders: bool) -> io::Result<()> 
     if status.is_symlink() {
         return symlink(from.read_link()?, to);
     }
+    // Opening a pipe would wait for ever, and neither it nor a socket has contents to lose.
+    if !status.is_dir() && !status.is_file() {
+        return Ok(());
+    }
     if status.is_dir() {
         if fill_placeholders {
             complete(from)?;

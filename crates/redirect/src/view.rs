@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use crate::layout::{MIRROR_VARIABLE, WRITABLE_LIST};
+use crate::layout::{MIRROR, OVERLAY, STORE_VARIABLE, WRITABLE_LIST};
 use crate::mirror;
 
 const ENOENT: i32 = 2;
@@ -49,15 +49,28 @@ pub struct Entry {
 pub struct View {
     mirror: PathBuf,
     writable: Vec<PathBuf>,
+    /// Whether an overlay does the work, so that no path is to be replaced.
+    pub is_under_overlay: bool,
 }
 
 impl View {
-    /// `None` if the environment names no mirror.
+    /// `None` if the environment names no sandbox.
     pub fn from_environment() -> Option<Self> {
-        let mirror = PathBuf::from(std::env::var_os(MIRROR_VARIABLE).filter(|it| !it.is_empty())?);
-        let list = fs::read(mirror.with_file_name(WRITABLE_LIST)).unwrap_or_default();
+        let store = PathBuf::from(std::env::var_os(STORE_VARIABLE)?);
+        let list = fs::read(store.join(WRITABLE_LIST)).ok()?;
         let paths = list.split(|&byte| byte == 0).filter(|it| !it.is_empty());
-        Some(Self { mirror, writable: paths.map(|it| OsStr::from_bytes(it).into()).collect() })
+        Some(Self {
+            mirror: store.join(MIRROR),
+            writable: paths.map(|it| OsStr::from_bytes(it).into()).collect(),
+            is_under_overlay: store.join(OVERLAY).exists(),
+        })
+    }
+
+    /// Whether a path is, or leads to, one of the places that may really be written.
+    pub fn holds_a_writable_place(&self, path: &Path) -> bool {
+        let is_link = path.is_symlink();
+        path.canonicalize()
+            .is_ok_and(|path| !is_link && self.writable.iter().any(|it| it.starts_with(&path)))
     }
 
     /// The path that the job knows for one that the kernel reports.
@@ -164,7 +177,11 @@ impl View {
             return Ok(entry.stored);
         }
         let lock = File::create(self.mirror.with_extension("lock"))?;
-        lock.lock()?;
+        while let Err(error) = lock.lock() {
+            if error.kind() != io::ErrorKind::Interrupted {
+                return Err(error);
+            }
+        }
         // Another process may have changed it meanwhile.
         let prepared = self.find(path, follows_last).and_then(|it| self.mirror_entry(&it, intent));
         // Closing would not unlock it if another thread had forked.

@@ -47,7 +47,7 @@ impl Sandbox {
         std::fs::create_dir(&store)?;
         let mut sandbox = Self {
             mechanism: Mechanism::RedirectOnly,
-            layers: vec![(store.join("mirror"), "/".into())],
+            layers: vec![(store.join(layout::MIRROR), "/".into())],
             store,
             _writable: Writable::default(),
         };
@@ -57,9 +57,7 @@ impl Sandbox {
                 break;
             }
         }
-        let is_redirected = sandbox.mechanism != Mechanism::Overlay;
-        let mirror = if is_redirected { sandbox.store.join("mirror") } else { PathBuf::new() };
-        command.env(layout::MIRROR_VARIABLE, mirror);
+        command.env(layout::STORE_VARIABLE, &sandbox.store);
         let list =
             writable.paths().iter().map(|it| [it.as_os_str().as_encoded_bytes(), b"\0"].concat());
         std::fs::write(

@@ -84,7 +84,8 @@ impl Protection {
 
 /// A new folder whose path has no links, and a list of writable places that has it.
 fn scratch_folder() -> io::Result<(TempDir, Writable)> {
-    let scratch = TempDir::with_prefix_in("memgauge-", std::env::temp_dir().canonicalize()?)?;
+    // The dot keeps it from a job's `rm -r /tmp/*`.
+    let scratch = TempDir::with_prefix_in(".memgauge-", std::env::temp_dir().canonicalize()?)?;
     let mut writable = Writable::default();
     writable.add(scratch.path())?;
     Ok((scratch, writable))

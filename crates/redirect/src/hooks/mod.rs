@@ -2,10 +2,13 @@
 
 mod names;
 mod one_path;
+mod programs;
+mod sockets;
 mod status;
 
 use std::ffi::{c_char, c_int};
 
+type Any = *mut std::ffi::c_void;
 type Text = *const c_char;
 
 const AT_SYMLINK_NOFOLLOW: c_int = 0x100;

@@ -10,6 +10,7 @@ use crate::ffi::{AT_FDCWD, Given, Prepared, errno, with_view, without_hooks};
 use crate::mirror;
 use crate::view::Intent;
 
+const EBUSY: c_int = 16;
 const EXDEV: c_int = 18;
 const ERANGE: c_int = 34;
 const AT_REMOVEDIR: c_int = 0x200;
@@ -25,35 +26,45 @@ fn for_removal(given: Given<'_>) -> io::Result<Prepared> {
     given.prepare_with(|view, path| Some(view.prepare_emptiness_check(path)))
 }
 
-/// The kernel does not rename between the mirror and a folder that may really be written. Neither
-/// does an overlay without privileges rename a folder of the user's. The job could in a real run.
+/// Renames as the job could in a real run. The kernel refuses between a private place and a really
+/// writable one, and an overlay without privileges refuses to rename a folder of the user's. Those
+/// are done by copying, unless `may_copy` is false.
 ///
 /// # Safety
 /// Each path must be null or a C string.
 unsafe fn rename_anywhere(
     (from_folder, from): (c_int, Text),
     (to_folder, to): (c_int, Text),
+    may_copy: bool,
     rename: impl FnOnce(Text, Text) -> c_int,
 ) -> io::Result<c_int> {
-    // SAFETY: promised by the caller, and the prepared paths outlive their use.
-    unsafe {
-        let from = Given::new(from_folder, from).prepare(Intent::Unlink, false)?;
-        let to = for_removal(Given::new(to_folder, to))?;
-        let result = rename(from.as_ptr(), to.as_ptr());
+    // SAFETY: promised by the caller.
+    let (from, to) = unsafe { (Given::new(from_folder, from), Given::new(to_folder, to)) };
+    let (new_from, new_to) = (from.prepare(Intent::Unlink, false)?, for_removal(to)?);
+    // SAFETY: the prepared paths outlive these.
+    let (from, to) = unsafe {
+        (Given::new(from_folder, new_from.as_ptr()), Given::new(to_folder, new_to.as_ptr()))
+    };
+    // The kernel might allow this, and a placeholder would then take the place of a real file.
+    let leaves_mirror = with_view(|view| {
+        Some(view.is_in_mirror(&from.absolute()?) && !view.is_in_mirror(&to.absolute()?))
+    });
+    let leaves_mirror = leaves_mirror.unwrap_or(false);
+    if !leaves_mirror {
+        let result = rename(new_from.as_ptr(), new_to.as_ptr());
         if result == 0 || errno() != EXDEV {
             return Ok(result);
         }
-        let (from, to) =
-            (Given::new(from_folder, from.as_ptr()), Given::new(to_folder, to.as_ptr()));
-        let leaves_mirror = with_view(|view| {
-            Some(view.is_in_mirror(&from.absolute()?) && !view.is_in_mirror(&to.absolute()?))
-        });
-        let moved = without_hooks(|| {
-            let fills = leaves_mirror.unwrap_or(false);
-            Some(mirror::move_by_copying(&from.absolute()?, &to.absolute()?, fills))
-        });
-        moved.map_or(Ok(result), |moved| moved.map(|()| 0))
     }
+    let moved = without_hooks(|view| {
+        let (from, to) = (from.absolute()?, to.absolute()?);
+        // Whoever copied this and then deleted it, as `mv` does after EXDEV, would delete real files.
+        if view.holds_a_writable_place(&from) {
+            return Some(Err(io::Error::from_raw_os_error(EBUSY)));
+        }
+        may_copy.then(|| mirror::move_by_copying(&from, &to, leaves_mirror))
+    });
+    moved.unwrap_or(Err(io::Error::from_raw_os_error(EXDEV))).map(|()| 0)
 }
 
 /// Has `make` fill in a template like `a/bXXXXXX` in the mirror, and copies the name that it chose.
@@ -127,17 +138,16 @@ hook! {
     }
 
     rename: (from: Text, to: Text) -> c_int {
-        rename_anywhere((AT_FDCWD, from), (AT_FDCWD, to), |from, to| next(from, to))?
+        rename_anywhere((AT_FDCWD, from), (AT_FDCWD, to), true, |from, to| next(from, to))?
     }
     renameat: (from_folder: c_int, from: Text, to_folder: c_int, to: Text) -> c_int {
         let rename = |from, to| next(from_folder, from, to_folder, to);
-        rename_anywhere((from_folder, from), (to_folder, to), rename)?
+        rename_anywhere((from_folder, from), (to_folder, to), true, rename)?
     }
     renameat2: (from_folder: c_int, from: Text, to_folder: c_int, to: Text, flags: c_uint) -> c_int {
-        // Its flags forbid replacing or ask for an exchange, which a copy would not respect.
-        let from = Given::new(from_folder, from).prepare(Intent::Unlink, false)?;
-        let to = for_removal(Given::new(to_folder, to))?;
-        next(from_folder, from.as_ptr(), to_folder, to.as_ptr(), flags)
+        // A flag forbids replacing or asks for an exchange, which a copy would not respect.
+        let rename = |from, to| next(from_folder, from, to_folder, to, flags);
+        rename_anywhere((from_folder, from), (to_folder, to), flags == 0, rename)?
     }
     link: (from: Text, to: Text) -> c_int {
         let from = Given::new(AT_FDCWD, from).prepare(Intent::Change, false)?;

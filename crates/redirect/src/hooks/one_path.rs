@@ -1,13 +1,11 @@
 //! Functions that take one path, and need only have it replaced.
 
-use std::ffi::{CStr, c_int, c_long, c_uint, c_void};
+use std::ffi::{CStr, c_int, c_long, c_uint};
 use std::io;
 
-use super::{Text, follows, hook};
+use super::{Any, Text, follows, hook};
 use crate::ffi::{AT_FDCWD, Given, Prepared, path_of, with_view};
 use crate::view::Intent::{self, Change, Create, Look, Overwrite, Read};
-
-type Any = *mut c_void;
 
 const O_ACCESS_MODE: c_int = 3;
 const O_CREAT: c_int = 0o100;
@@ -55,19 +53,6 @@ unsafe fn for_fopen(path: Text, mode: Text) -> io::Result<Prepared> {
             _ => target(path, Read),
         }
     }
-}
-
-/// A name with no slash is looked for along a search path, which is left to the C library.
-unsafe fn for_search(name: Text) -> io::Result<Prepared> {
-    // SAFETY: promised by the caller.
-    let given = unsafe { Given::new(AT_FDCWD, name) };
-    given.prepare_with(|view, path| {
-        let is_path = given.bytes().contains(&b'/') && !given.bytes().contains(&b'$');
-        let stored =
-            (is_path && view.has_changes()).then(|| view.prepare(path, Look, true))?.ok()?;
-        // A program may find its own files from the path that it was started by.
-        (std::fs::canonicalize(path).ok().as_ref() != Some(&stored)).then_some(Ok(stored))
-    })
 }
 
 /// Whether a descriptor is of one of the user's real files. Its attributes can be changed even if it
@@ -194,36 +179,4 @@ hook! {
     fsetxattr: (file: c_int, name: Text, value: Any, len: usize, flags: c_int) -> c_int {
         if is_protected(file) { 0 } else { next(file, name, value, len, flags) }
     }
-
-    execv | execvp: (path: Text, words: Any) -> c_int { next(for_search(path)?.as_ptr(), words) }
-    execve | execvpe: (path: Text, words: Any, variables: Any) -> c_int {
-        next(for_search(path)?.as_ptr(), words, variables)
-    }
-    posix_spawn | posix_spawnp: (
-        pid: Any, path: Text, actions: Any, options: Any, words: Any, variables: Any,
-    ) -> c_int {
-        next(pid, for_search(path)?.as_ptr(), actions, options, words, variables)
-    }
-}
-
-/// The loader searches from the library that called it, which it knows by the return address. So
-/// this replaces the path, and then jumps.
-#[cfg(target_arch = "x86_64")]
-#[unsafe(no_mangle)]
-#[unsafe(naked)]
-unsafe extern "C" fn dlopen(_path: Text, _flags: c_int) -> Any {
-    /// It is returned in `rax` and `rdx`.
-    #[repr(C)]
-    struct PathAndFunction(Text, Any);
-
-    unsafe extern "C" fn prepare(path: Text) -> PathAndFunction {
-        static NEXT: crate::ffi::Next = crate::ffi::Next::new("dlopen\0");
-        // SAFETY: the path is as `dlopen` was given it.
-        unsafe {
-            // The jump leaves no chance to free a replacement.
-            let replacement = for_search(path).ok().and_then(|it| it.replacement);
-            PathAndFunction(replacement.map_or(path, |it| it.into_raw()), NEXT.address())
-        }
-    }
-    std::arch::naked_asm!("push rsi", "call {}", "pop rsi", "mov rdi, rax", "jmp rdx", sym prepare)
 }

@@ -49,6 +49,10 @@ impl Plan {
         }
         // Without this, our mounts would appear in the namespace that we came from.
         mount::mount_change(c"/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+        // The new root lies in the scratch folder, which the job gets. If it came along, a job that
+        // cleans up `/tmp` would find the real `/dev` inside.
+        mount::mount_bind(&*self.root, &*self.root)?;
+        mount::mount_change(&*self.root, MountPropagationFlags::UNBINDABLE)?;
         self.steps.iter().try_for_each(Step::carry_out)?;
         rustix::process::chroot(&*self.root)?;
         rustix::process::chdir(&*self.working_folder)?;

@@ -17,7 +17,7 @@ use rustix::process::{getegid, geteuid};
 
 use super::mounts::{self, KERNEL_FOLDERS};
 use super::namespace::{Cover, Plan, Step};
-use crate::has_fault;
+use crate::{has_fault, layout};
 
 /// With these, renaming a folder or a large file copies nothing. They need privileges.
 const PRIVILEGED_OPTIONS: &str = "redirect_dir=on,metacopy=on";
@@ -40,7 +40,9 @@ pub fn use_overlay(
     };
     let mut choices = [true, false].into_iter().skip(usize::from(!may_be_privileged));
     let is_privileged = choices.find(works).ok_or(io::ErrorKind::Unsupported)?;
-    apply(command, &store.join("overlay"), writable, is_privileged)
+    let store = store.join(layout::OVERLAY);
+    // If that folder were left, the preloaded library would not redirect.
+    apply(command, &store, writable, is_privileged).inspect_err(|_| _ = fs::remove_dir_all(&store))
 }
 
 fn apply(
