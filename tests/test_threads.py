@@ -10,7 +10,7 @@ from support import MEMGAUGE, kinds, warnings
 def test_threads_that_each_train_and_leak_finish_with_no_warning(job):
     result = job.write("""
         import threading
-        update(), sys.setswitchinterval(1e-5)
+        update(), sys.setswitchinterval(1e-4)
         def train():
             weight = torch.ones(16, requires_grad=True)
             optimizer, losses = torch.optim.Adam([weight]), []

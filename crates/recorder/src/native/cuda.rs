@@ -11,7 +11,7 @@ use object::read::elf::ElfFile64;
 use object::{Endianness, Object, ObjectSection, ObjectSymbol};
 
 use super::memory::{Checked, Memory};
-use super::{imports, rtti};
+use super::{imports, rtti, thread_exit};
 use crate::hub::{self, CudaEvent};
 use crate::{Doubt, fault};
 
@@ -119,6 +119,7 @@ pub fn attach_cuda_tracker() -> Result<(), Doubt> {
     static ATTACHED: OnceLock<Result<(), Doubt>> = OnceLock::new();
     let attach = || {
         let (method, allocator) = find()?;
+        thread_exit::register_without_loader_lock("libc10_cuda.so");
         let invoker: Invoker = match () {
             _ if fault::injected("entries") => mishear,
             _ if fault::injected("pools") => mishear_pool,

@@ -41,6 +41,8 @@ struct Relocation {
 pub struct Slot {
     /// Which of the wanted symbols it is for.
     pub symbol: usize,
+    /// Whether it is in the library that was named, and not in one that links to that.
+    pub is_in_provider: bool,
     address: usize,
     /// Whether the loader made its page read-only.
     protected: bool,
@@ -163,6 +165,7 @@ unsafe fn scan(info: &dl_phdr_info, search: &mut Search<'_>) -> Option<()> {
             let address = base + relocation.offset;
             search.found.slots.push(Slot {
                 symbol,
+                is_in_provider: is_provider,
                 address,
                 protected: read_only.contains(&address),
             });

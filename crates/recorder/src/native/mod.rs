@@ -7,6 +7,7 @@ mod imports;
 mod memory;
 mod python;
 mod rtti;
+mod thread_exit;
 
 pub use autograd::Autograd;
 pub use cpu::{cpu_redirects, same_allocator};
