@@ -13,8 +13,10 @@ from viewing import chromium  # noqa: E402
 
 
 @pytest.fixture
-def job(tmp_path):
-    return Job(tmp_path)
+def job(tmp_path, request):
+    job = Job(tmp_path)
+    job.cold = request.node.get_closest_marker("cold") is not None
+    return job
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,13 @@
 """Runs the installed command, and real jobs under it."""
 
+import atexit
+import functools
 import json
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -68,13 +71,39 @@ def inspect(path):
     return trace
 
 
+@functools.cache
+def warm_python(simulated):
+    """A command that runs a script like `python`, in a fork of a process that has imported torch."""
+    folder = tempfile.TemporaryDirectory()
+    address, script = f"{folder.name}/socket", ROOT / "tests/fork_server.py"
+    command = [sys.executable, "-E", "-B", script, "serve", address]
+    if simulated:
+        options = ["--gpu=h100", "--allow-write=/", f"--out={folder.name}"]
+        command = [MEMGAUGE, "dry-run", *options, "--", *command]
+    server = subprocess.Popen(
+        command,
+        env=environment(MEMGAUGE_FAULT="overlay,landlock"),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    )
+    assert server.stdout.readline() == b"ready\n", server.communicate()
+    atexit.register(lambda: (server.communicate(), folder.cleanup()))
+    return [sys.executable, "-I", "-S", script, "run", address]
+
+
 class Job:
-    """A script in a folder of its own."""
+    """A script in a folder of its own.
+
+    One that starts with the usual prelude is forked from a server, unless it is `cold` or its
+    process needs more than the usual environment.
+    """
 
     def __init__(self, folder):
         self.folder = folder
         self.script = folder / "job.py"
         self.out = folder / "memgauge-out"
+        self.cold = False
 
     def write(self, source, prelude=PRELUDE):
         self.script.write_text(prelude + textwrap.dedent(source))
@@ -90,19 +119,34 @@ class Job:
         (number,) = (number for number, line in enumerate(lines, 1) if text in line)
         return number
 
+    def _python(self, keywords, simulated=False):
+        """The command that starts it warm, or None if it needs a process of its own."""
+        is_usual = set(keywords) <= {"env", "timeout"} and self.script.read_text().startswith(
+            PRELUDE
+        )
+        if self.cold or not is_usual or set(keywords.get("env", ())) - {"MEMGAUGE_FAULT"}:
+            return None
+        return warm_python(simulated)
+
+    def _target(self, keywords, simulated):
+        python = self._python(keywords, simulated)
+        return ["--", *python, "job.py"] if python else ["job.py"]
+
     def run(self, *options, arguments=(), code=0, **keywords):
         """Runs it under `memgauge run`."""
-        return self.check(code, [MEMGAUGE, "run", *options, "job.py", *arguments], **keywords)
+        command = [MEMGAUGE, "run", *options, *self._target(keywords, False), *arguments]
+        return self.check(code, command, **keywords)
 
     def dry_run(self, *options, arguments=(), code=0, **keywords):
         """Runs it on a simulated H100, unless the options name another GPU."""
         gpu = [] if "--gpu" in options else ["--gpu", "h100"]
-        command = [MEMGAUGE, "dry-run", *gpu, *options, "job.py", *arguments]
+        command = [MEMGAUGE, "dry-run", *gpu, *options, *self._target(keywords, True), *arguments]
         return self.check(code, command, **keywords)
 
     def python(self, *arguments, code=0, **keywords):
         """Runs it under plain `python`."""
-        return self.check(code, [sys.executable, "job.py", *arguments], **keywords)
+        python = self._python(keywords) or [sys.executable]
+        return self.check(code, [*python, "job.py", *arguments], **keywords)
 
     def check(self, code, command, **keywords):
         result = execute(command, cwd=self.folder, **keywords)

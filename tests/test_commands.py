@@ -158,7 +158,7 @@ def test_doctor_says_what_works_and_why_the_rest_does_not(tmp_path):
     parts = ("python_stacks", "cpu_recording", "capture_file")
     sound, faulty = checks(), checks(MEMGAUGE_FAULT="stacks,hooks,mmap")
     assert [sound[part] for part in parts] == [True, True, True]
-    for part, cause in zip(parts, ["not laid out", "did not hear", "cannot map"], strict=True):
+    for part, cause in zip(parts, ["not laid out", "did not hear", "/dev/shm"], strict=True):
         assert cause in faulty[part]
     assert list(tmp_path.iterdir()) == []
 

@@ -44,7 +44,8 @@ def assert_peaks_are_pytorchs(job, result):
 )
 def test_the_native_trace_equals_pytorchs_history(job, model, options, settings):
     env = {"PYTORCH_CUDA_ALLOC_CONF": settings}
-    result = job.copy("with_history.py").dry_run("--steps=9", *options, arguments=[model], env=env)
+    options = ["--steps=9", "--allow-write=.", *options]
+    result = job.copy("with_history.py").dry_run(*options, arguments=[model], env=env)
     assert warnings(result) == []
     device, history = job.gpu(), json.loads((job.folder / "history.json").read_text())
     assert [device["peak_requested_bytes"], device["peak_reserved_bytes"]] == history["peaks"]
@@ -107,6 +108,7 @@ def test_a_session_that_starts_late_has_the_state_at_its_start(job, env):
     assert job.gpu()["peak_requested_bytes"] == 1130 * MiB
 
 
+@pytest.mark.cold
 def test_a_backward_pass_names_its_node_and_frees_its_graph(job):
     job.write("""
         class Swish(torch.autograd.Function):

@@ -59,6 +59,7 @@ def test_bad_options_are_refused_by_cause(job, options, cause):
     assert (result.returncode, result.stdout, cause in result.stderr) == (2, "", True)
 
 
+@pytest.mark.cold
 def test_with_a_torch_that_has_no_cuda_it_says_what_to_install(job):
     import torch
 
@@ -126,6 +127,7 @@ def test_an_fsdp2_rank_holds_its_share(job):
     assert not job.gpu()["kinds_inferred"]
 
 
+@pytest.mark.cold
 def test_what_it_saved_can_be_opened_lazily_and_nothing_is_received(job):
     job.write("""
         import safetensors, safetensors.torch, torch.distributed.checkpoint as dcp
@@ -141,6 +143,7 @@ def test_what_it_saved_can_be_opened_lazily_and_nothing_is_received(job):
 
 
 @pytest.mark.parametrize("faults", ["", "overlay"])
+@pytest.mark.cold
 def test_no_checkpoint_is_overwritten_deleted_or_left_behind(job, faults):
     save = """
         import fsspec, io, pathlib, shutil, tempfile
@@ -184,6 +187,7 @@ def test_no_checkpoint_is_overwritten_deleted_or_left_behind(job, faults):
     assert not (job.folder / "run/checkpoint-2").exists()
 
 
+@pytest.mark.cold
 def test_compiled_code_runs_and_no_kernel_cache_is_touched(job):
     (home := job.folder / "home").mkdir()
     (temporary := job.folder / "tmp").mkdir()

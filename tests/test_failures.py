@@ -67,7 +67,7 @@ def fill_the_disk(job, limit):
 
 
 def test_a_disk_that_fills_is_one_warning_and_what_was_written_stays(job):
-    result = fill_the_disk(job, MiB + 100_000)
+    result = fill_the_disk(job, MiB + 200_000)
     (warning,) = warnings(result)
     assert "File too large" in warning
     assert result.stdout.startswith("trained\n")

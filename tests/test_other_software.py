@@ -3,7 +3,7 @@
 import json
 import pickle
 
-from support import MiB, cli, inspect, report, warnings
+from support import PRELUDE, MiB, cli, inspect, report, warnings
 
 GiB = 1024 * MiB
 
@@ -75,11 +75,11 @@ IN_A_PRIVATE_POOL = """
 
 def test_pools_are_read_the_same_whatever_the_version_string_says(job):
     def record(version):
-        job.write(f"torch.__version__ = torch.torch_version.TorchVersion({version!r})")
-        job.write(IN_A_PRIVATE_POOL, prelude=job.script.read_text() + "\n")
+        claim = f"torch.__version__ = torch.torch_version.TorchVersion({version!r})\n"
+        job.write(IN_A_PRIVATE_POOL, prelude=PRELUDE + claim)
         assert warnings(job.dry_run()) == []
         exported = job.folder / f"{version}.pickle"
-        assert cli("export", job.out, "--format=snapshot", "-o", exported).returncode == 0
+        assert cli("export", job.out, "--format=pickle", "-o", exported).returncode == 0
         segments = pickle.loads(exported.read_bytes())["segments"]
         return sorted((it["total_size"], it["segment_pool_id"]) for it in segments)
 

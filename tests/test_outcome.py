@@ -3,11 +3,12 @@
 import gzip
 import json
 import pickle
+import shlex
 import signal
 import sys
 
 import pytest
-from support import MEMGAUGE, Job, cli, eventually, kinds, report
+from support import MEMGAUGE, Job, cli, eventually, kinds, report, warm_python
 
 
 def check(path):
@@ -31,12 +32,16 @@ def words(text):
     ],
 )
 def test_the_outcome_is_in_the_first_lines_and_decides_the_check(job, ending, code, outcome, said):
-    result = job.write(f"update()\n{ending}").run(code=code)
+    # Only its parent learns the status of a process that skips Python's exit.
+    job.cold = ending.startswith("os.")
+    source = f"import memgauge\nspike(1), memgauge.Session('memgauge-out').start().step()\n{ending}"
+    result = job.write(source).run(code=code)
     assert said in "".join(result.stdout.splitlines()[:3])
     assert job.report()["outcome"] == outcome
     assert check(job.out) == ((0, True) if outcome == "finished" else (1, False))
 
 
+@pytest.mark.cold
 @pytest.mark.parametrize(
     "source",
     [
@@ -72,7 +77,10 @@ def test_a_dry_run_says_if_it_saw_no_forward_pass(job):
 
 
 def run_two_ranks(job, joiner, code):
-    ranks = (f'RANK={rank} WORLD_SIZE=2 "{sys.executable}" job.py' for rank in (0, 1))
+    ranks = (
+        f"RANK={rank} WORLD_SIZE=2 {shlex.join(map(str, warm_python(False)))} job.py"
+        for rank in (0, 1)
+    )
     return job.check(code, [MEMGAUGE, "run", "--steps=3", "--", "sh", "-c", joiner.join(ranks)])
 
 
@@ -105,7 +113,7 @@ def test_a_file_that_is_named_by_itself_does_not_miss_the_other_ranks(job):
 
 
 def test_a_running_job_is_not_completed_and_a_copy_made_then_is_not_killed(job):
-    process = job.write("update(); print(flush=True); sys.stdin.read()").start()
+    process = job.write("spike(1); print(flush=True); sys.stdin.read()").start()
     process.stdout.readline()
     assert (job.report()["outcome"], check(job.out)) == ("running", (2, None))
     (capture,) = job.captures()

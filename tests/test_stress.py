@@ -7,15 +7,18 @@ import os
 import sys
 
 import pytest
-from support import MEMGAUGE, execute
+from support import MEMGAUGE, execute, warm_python
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("MEMGAUGE_STRESS_SEEDS", "2"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("MEMGAUGE_STRESS_SEEDS", "3"))))
 def test_the_result_and_the_exit_code_are_those_of_a_run_without_memgauge(job, seed):
     job.copy("stress.py")
-    plain = execute([sys.executable, "job.py", seed], cwd=job.folder)
-    starter = [MEMGAUGE, "run"] if seed % 2 else [sys.executable]
-    recorded = job.check(plain.returncode, [*starter, "job.py", seed, "record"])
+    python = warm_python(False)
+    plain = execute([*python, "job.py", seed], cwd=job.folder)
+    # One in ten is started the slow way, which alone has the interpreter's real start and end.
+    python = [sys.executable] if seed % 10 == 3 else python
+    supervisor = [MEMGAUGE, "run", "--"] if seed % 2 else []
+    recorded = job.check(plain.returncode, [*supervisor, *python, "job.py", seed, "record"])
     assert plain.stdout.startswith("4 ")
     assert recorded.stdout.startswith(plain.stdout)
     # Only the damage may be warned of.

@@ -91,6 +91,9 @@ def main():
         signal.signal(number, lambda *_: caught.append(1))
     # The first update imports much of torch, which is not safe on several threads at once.
     torch.optim.Adam([torch.ones(1, requires_grad=True)]).step()
+    # Collections over all of torch are slow, so most seeds leave that out of them.
+    if SEED % 10 != 3:
+        gc.freeze()
     code = dice.choice([0, 0, 3])
     threads = [threading.Thread(target=train, args=(number,)) for number in range(THREADS)]
     with session(dice):

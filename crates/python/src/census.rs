@@ -1,8 +1,9 @@
 //! The search for who holds a leak, and what the job's objects say of its blocks.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::sync::Mutex;
 
+use foldhash::HashSet;
 use memgauge_policy::growth::{Census, Order, Watch, Weight};
 use memgauge_recorder as recorder;
 use memgauge_trace::{Device, DeviceKind, Role};
@@ -10,6 +11,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyList, PyType};
 
 use crate::classes::Sieve;
+use crate::heap::is_tracked;
 use crate::lock;
 use crate::recording::Recording;
 use crate::referents::Referents;
@@ -57,11 +59,11 @@ impl HolderSearch {
         weigh: &Bound<'py, PyAny>,
     ) -> PyResult<Vec<Found<'py>>> {
         let gc = tensor_class.py().import("gc")?;
-        let (referents, is_tracked) = (Referents::new(&gc)?, gc.getattr("is_tracked")?);
+        let referents = Referents::new(&gc)?;
         let mut census = Census::default();
         census.nodes.extend(variables.iter().map(|it| (it.0 as u64, None)));
         let mut objects: Vec<_> = variables.into_iter().map(|it| it.1).collect();
-        let (count, mut seen, mut tensors) = (objects.len(), HashSet::new(), Vec::new());
+        let (count, mut seen, mut tensors) = (objects.len(), HashSet::default(), Vec::new());
         let mut sieve = Sieve::new(gc.py(), vec![tensor_class.clone()])?;
         let mut is_tensor = |object: &Bound<'py, PyAny>| sieve.passes(object);
         // A tensor that is in a list belongs to that, even if a variable has it too.
@@ -74,7 +76,7 @@ impl HolderSearch {
             };
             for each in held {
                 // What the collector does not track holds no tensor.
-                if seen.contains(&each.as_ptr()) || !is_tracked.call1((&each,))?.is_truthy()? {
+                if !is_tracked(&each) || seen.contains(&each.as_ptr()) {
                     continue;
                 }
                 match is_tensor(&each) {

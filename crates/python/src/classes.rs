@@ -3,8 +3,7 @@
 //! A metaclass can make `isinstance`, and even a look at `__mro__`, run anything. Other threads and
 //! signal handlers would then run too, while we hold every object.
 
-use std::collections::HashMap;
-
+use foldhash::HashMap;
 use pyo3::ffi::PyTypeObject;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
@@ -20,7 +19,7 @@ pub struct Sieve<'py> {
 impl<'py> Sieve<'py> {
     pub fn new(py: Python<'py>, wanted: Vec<Bound<'py, PyType>>) -> PyResult<Self> {
         let check = py.get_type::<PyType>().getattr("__dict__")?.get_item("__subclasscheck__")?;
-        Ok(Self { wanted, check, verdicts: HashMap::new() })
+        Ok(Self { wanted, check, verdicts: HashMap::default() })
     }
 
     pub fn passes(&mut self, object: &Bound<'py, PyAny>) -> bool {

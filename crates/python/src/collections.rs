@@ -1,9 +1,9 @@
 //! Hears each run of Python's collector, and on evidence looks at what it is about to free.
 
-use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Instant;
 
+use foldhash::HashMap;
 use memgauge_policy::cycles::{ENOUGH_BYTES, Garbage, Heap, Watch};
 use memgauge_recorder::{self as recorder, Suspects};
 use memgauge_trace::fact;

@@ -64,14 +64,19 @@ fn all_objects<'py>(gc: &Bound<'py, PyModule>) -> PyResult<Bound<'py, PyList>> {
     }
     let frozen = freeze.call0();
     for object in &unfrozen {
-        // SAFETY: as above. Tracking an object twice is fatal, so that is checked.
-        unsafe {
-            if pyo3::ffi::PyObject_GC_IsTracked(object.as_ptr()) == 0 {
-                pyo3::ffi::PyObject_GC_Track(object.as_ptr().cast());
-            }
+        if !is_tracked(&object) {
+            // SAFETY: as above. Tracking an object twice is fatal, so that was checked.
+            unsafe { pyo3::ffi::PyObject_GC_Track(object.as_ptr().cast()) };
         }
     }
     frozen.and(all)
+}
+
+/// `gc.is_tracked`, without the cost of a call through Python.
+#[allow(unsafe_code)]
+pub fn is_tracked(object: &Bound<'_, PyAny>) -> bool {
+    // SAFETY: it takes any live object.
+    unsafe { pyo3::ffi::PyObject_GC_IsTracked(object.as_ptr()) != 0 }
 }
 
 /// The frames of every thread but this one, each thread's innermost first.
