@@ -123,6 +123,8 @@ coded_enum! {
         Interrupted = 3,
         /// The recorder had stopped some time before, and the job went on.
         GaveUp = 4,
+        /// A later release closed it, for a reason that this one does not know. It is never written.
+        Unknown = 255,
     }
 }
 

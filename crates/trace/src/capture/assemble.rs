@@ -63,8 +63,12 @@ impl Assembler {
     /// repeats of its stretch is ignored.
     pub fn add(&mut self, bytes: &[u8], staged: impl IntoIterator<Item = (u8, Event)>) {
         let mut scope = Scope::new();
-        let whole = Decoder::new(bytes).all(|record| self.record(&mut scope, record).is_some())
-            && staged.into_iter().all(|it| self.staged(&mut scope, it).is_some());
+        let mut records = Decoder::new(bytes);
+        let mut whole = records.all(|record| self.record(&mut scope, record).is_some());
+        // Routes are numbered by their selections, so they cannot be followed if one was skipped.
+        if whole && !records.has_unknown_routes {
+            whole = staged.into_iter().all(|it| self.staged(&mut scope, it).is_some());
+        }
         self.inconsistent |= !whole;
     }
 

@@ -7,19 +7,40 @@ use crate::{
 };
 
 /// The records in raw bytes, up to the first that is not whole.
+///
+/// A later release may add tags, and codes within records. What is not known is skipped, or else
+/// read as something harmless where skipping it would upset the numbering of other records.
 pub struct Decoder<'a> {
     cursor: Cursor<'a>,
     previous: Previous,
+    /// Whether the selected device is of a kind that is not known, so that its records are skipped.
+    is_in_unknown_device: bool,
+    /// Whether such a device was ever selected in this stretch.
+    pub has_unknown_routes: bool,
+}
+
+/// Why some bytes give no record.
+enum NoRecord {
+    /// They are cut off or make no sense, so nothing after them can be trusted.
+    Malformed,
+    /// They have a code from a later release.
+    Unknown,
 }
 
 impl<'a> Decoder<'a> {
     pub fn new(bytes: &'a [u8]) -> Self {
-        Self { cursor: Cursor(bytes), previous: Previous::default() }
+        Self {
+            cursor: Cursor(bytes),
+            previous: Previous::default(),
+            is_in_unknown_device: false,
+            has_unknown_routes: false,
+        }
     }
 
     #[inline]
     fn event(&mut self, tag: u8) -> Option<Event> {
-        let action = Action::from_code(tag & tag::ACTION_MASK)?;
+        // An annotation changes no memory, and keeps the count of events right.
+        let action = Action::from_code(tag & tag::ACTION_MASK).unwrap_or(Action::Annotate);
         let Previous { address, size, time_us } = &mut self.previous;
         if tag & tag::SAME_BLOCK == 0 {
             *address = address.wrapping_add(unzigzag(self.cursor.varint()?));
@@ -33,7 +54,27 @@ impl<'a> Decoder<'a> {
         Some(Event { action, address: *address, size: *size, stack, lane, time_us: *time_us })
     }
 
-    fn other(&mut self, tag: u8, mut body: Cursor<'a>) -> Option<Record<'a>> {
+    fn other(&mut self, tag: u8, body: Cursor<'a>) -> Result<Record<'a>, NoRecord> {
+        let is_known = has_known_codes(tag, Cursor(body.0)).ok_or(NoRecord::Malformed)?;
+        match tag {
+            tag::BEGIN => (self.is_in_unknown_device, self.has_unknown_routes) = (false, false),
+            tag::SELECT => {
+                self.is_in_unknown_device = !is_known;
+                self.has_unknown_routes |= !is_known;
+            }
+            tag::BLOCK | tag::SEGMENT if self.is_in_unknown_device => {
+                return Err(NoRecord::Unknown);
+            }
+            _ => {}
+        }
+        if is_known {
+            self.known(tag, body).ok_or(NoRecord::Malformed)
+        } else {
+            Err(NoRecord::Unknown)
+        }
+    }
+
+    fn known(&mut self, tag: u8, mut body: Cursor<'a>) -> Option<Record<'a>> {
         let lane = LaneId::default();
         Some(match tag {
             tag::BEGIN => {
@@ -43,7 +84,7 @@ impl<'a> Decoder<'a> {
             }
             tag::STRING => Record::String(body.text()?),
             tag::FRAME => Record::Frame(Frame {
-                kind: FrameKind::from_code(body.narrow()?)?,
+                kind: FrameKind::from_code(body.narrow()?).unwrap_or(FrameKind::Native),
                 file: StringId(body.narrow()?),
                 scope: StringId(body.narrow()?),
                 name: StringId(body.narrow()?),
@@ -99,7 +140,7 @@ impl<'a> Decoder<'a> {
                 Role::from_code(body.narrow()?)?,
                 body.text()?,
             ),
-            tag::END => Record::End(Outcome::from_code(body.narrow()?)?),
+            tag::END => Record::End(Outcome::from_code(body.narrow()?).unwrap_or(Outcome::Unknown)),
             _ => return None,
         })
     }
@@ -113,15 +154,35 @@ impl<'a> Iterator for Decoder<'a> {
         loop {
             let tag = self.cursor.byte()?;
             if tag < tag::BEGIN {
-                return self.event(tag).map(Record::Event);
+                match self.event(tag)? {
+                    _ if self.is_in_unknown_device => continue,
+                    event => return Some(Record::Event(event)),
+                }
             }
             let len = self.cursor.narrow()?;
             let body = Cursor(self.cursor.take(len)?);
-            if tag <= tag::LAST_KNOWN {
-                return self.other(tag, body);
+            match self.other(tag, body) {
+                Ok(record) => return Some(record),
+                Err(NoRecord::Malformed) => return None,
+                Err(NoRecord::Unknown) => {}
             }
         }
     }
+}
+
+/// Whether a record's tag, device and role are all known. `None` if it is cut off before them.
+fn has_known_codes(tag: u8, mut body: Cursor<'_>) -> Option<bool> {
+    Some(match tag {
+        tag::DEVICE | tag::SELECT | tag::COLLECTED => device(body.narrow()?).is_some(),
+        tag::STAT | tag::FACT => {
+            body.narrow::<u16>()?.checked_sub(1).is_none_or(|it| device(it).is_some())
+        }
+        tag::LABEL => {
+            let (device, _address, role) = (device(body.narrow()?), body.varint()?, body.varint()?);
+            device.is_some() && role.try_into().ok().and_then(Role::from_code).is_some()
+        }
+        _ => tag <= tag::LAST_KNOWN,
+    })
 }
 
 fn device(code: u16) -> Option<Device> {
@@ -218,6 +279,37 @@ mod tests {
         let mut bytes = vec![0xf0, 2, 9, 9];
         bytes.extend(Encoder::default().encode(Record::End(Outcome::Finished)));
         assert_eq!(Decoder::new(&bytes).collect::<Vec<_>>(), [Record::End(Outcome::Finished)]);
+    }
+
+    #[test]
+    fn codes_of_a_later_release_do_not_stop_the_decoding() {
+        let (unknown_device, cpu) = ([0x80, 0x7e], Record::Select(Device::CPU, Lane::default()));
+        let allocation = [Action::Alloc as u8 | tag::SAME_TIME, 2, 64];
+        let parts: [&[u8]; 9] = [
+            &[tag::LABEL, 4, 0, 8, 99, b'a'],
+            &[tag::FRAME, 5, 99, 0, 0, 0, 7],
+            &[tag::SELECT, 5, unknown_device[0], unknown_device[1], 0, 0, 0],
+            &[tag::SEGMENT, 3, 0, 8, 0],
+            &allocation,
+            &[tag::SELECT, 4, 0, 0, 0, 0],
+            &allocation,
+            &[15 | tag::SAME_BLOCK | tag::SAME_TIME],
+            &[tag::END, 1, 99],
+        ];
+        let bytes = parts.concat();
+        let records: Vec<_> = Decoder::new(&bytes).collect();
+        let [Record::Frame(frame), select, Record::Event(known), Record::Event(unknown), end] =
+            records[..]
+        else {
+            panic!("{records:?}")
+        };
+        assert_eq!((frame.kind, frame.line, select), (FrameKind::Native, 7, cpu));
+        // The skipped event has moved the address too.
+        assert_eq!(
+            (known.action, known.address, unknown.action),
+            (Action::Alloc, 2, Action::Annotate)
+        );
+        assert_eq!(end, Record::End(Outcome::Unknown));
     }
 
     #[test]
