@@ -137,6 +137,18 @@ def test_three_blocks_in_thousands_of_guessed_steps_are_no_verdict(tmp_path, mar
     assert (len(answer.leaks), answer.conclusive) == (leaks, bool(leaks))
 
 
+def test_a_variable_called_graphs_is_not_taken_to_hold_graphs(tmp_path):
+    graphs, arrays = [], []
+    with memgauge.Session(tmp_path) as session:
+        for _ in range(STEPS):
+            graphs.append(torch.ones(100))
+            arrays.append(torch.ones(900).numpy())
+            session.step()
+    answer = memgauge.load(tmp_path).leaks()
+    assert [(it.holder or "")[:8] for it in answer.leaks] == ["", "`graphs`"]
+    assert not any(".detach()" in it.message for it in answer.findings)
+
+
 def test_the_look_keeps_no_tensor_alive(tmp_path):
     kept = []
     gc.disable()

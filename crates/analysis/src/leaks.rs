@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 
 use foldhash::{HashMap, HashSet};
 use memgauge_policy::size;
-use memgauge_trace::{Role, StackId, fact};
+use memgauge_trace::{FrameId, RecordedHolder, Role, StackId};
 use serde::Serialize;
 
-use crate::lives::Life;
+use crate::lives::{Life, NEVER};
 use crate::site::Sites;
 use crate::view::View;
 use crate::{Finding, FindingKind, Site, Unreadable, counted, total};
@@ -16,12 +16,10 @@ use crate::{Finding, FindingKind, Site, Unreadable, counted, total};
 /// It takes gains in so many steps. The first step counts only if it is just like the second.
 const MIN_GAINS: usize = 3;
 
-/// And so many where one block is replaced by a larger, as batches sorted by length do that too.
-const MIN_REPLACEMENTS: usize = 12;
-
-/// And so many where the steps are guessed, and fewer than one in `RARE` of a stack's blocks stay.
-const MIN_RARE_GAINS: usize = 12;
-const RARE: usize = 100;
+/// It takes gains in so many steps where a healthy job can look the same for a while: where one block
+/// is replaced by a larger, as with batches sorted by length, and where blocks may be in use by other
+/// threads.
+const MIN_DOUBTFUL_GAINS: usize = 12;
 
 /// What `memgauge leaks` says.
 #[derive(Debug, Clone, Serialize)]
@@ -63,6 +61,9 @@ pub struct Leak {
     pub steps_until_full: Option<u64>,
     /// The variable that holds it, in words, if a live session saw it.
     pub holder: Option<String>,
+    /// Whether that variable keeps autograd graphs alive.
+    #[serde(skip)]
+    pub keeps_graphs: bool,
 }
 
 impl Leak {
@@ -81,7 +82,7 @@ impl Leak {
                 counted(steps, "step")
             );
         }
-        if self.holder.as_ref().is_some_and(|it| it.contains("graph")) {
+        if self.keeps_graphs {
             message += " Keep .item() or .detach() instead, and evaluate under torch.no_grad().";
         }
         Finding::new(FindingKind::Leak, Some(self.bytes_per_step), self.site.clone(), message)
@@ -136,7 +137,8 @@ pub fn find(
     let growing = spans.into_iter().filter(|it| !garbage.contains(&it.0));
     let mut growing: Vec<_> =
         growing.filter_map(|(stack, it)| Some((stack, growth(&it, &numbers)?))).collect();
-    let unsure = view.marks.inferred && drop_blocks_in_flight(&mut growing, &view.lives);
+    let unsure =
+        view.marks.inferred && drop_blocks_in_flight(&mut growing, &view.lives, numbers.len());
 
     let mut by_site = BTreeMap::<_, (u64, f64)>::new();
     for (stack, growth) in growing.iter().filter(|it| it.1.gains >= MIN_GAINS) {
@@ -161,7 +163,8 @@ pub fn find(
             bytes_per_step,
             bytes,
             steps_until_full: headroom.map(|room| room / rate.max(1)),
-            holder: holders(frame),
+            holder: holders(frame).map(|it| it.description.to_owned()),
+            keeps_graphs: holders(frame).is_some_and(|it| it.keeps_graphs),
         })
         .collect();
     leaks.sort_by_key(|it| Reverse(it.bytes_per_step));
@@ -192,18 +195,25 @@ pub fn find(
     DeviceLeaks { leaks, steps, steps_inferred: view.marks.inferred, doubt }
 }
 
-/// Threads that each wait with a block in hand look like a rare leak. Says whether it dropped any.
-fn drop_blocks_in_flight(growing: &mut Vec<(StackId, Growth)>, lives: &[Life]) -> bool {
-    let few = growing.iter().filter(|it| (MIN_GAINS..MIN_RARE_GAINS).contains(&it.1.gains));
-    let mut blocks: HashMap<_, usize> = few.map(|it| (it.0, 0)).collect();
-    if blocks.is_empty() {
+/// Threads that each wait with a block in hand look like a leak, if the steps are only guessed. Their
+/// stack frees most of its blocks, and gains in few of the steps. Says whether it dropped any.
+fn drop_blocks_in_flight(
+    growing: &mut Vec<(StackId, Growth)>,
+    lives: &[Life],
+    steps: usize,
+) -> bool {
+    let is_doubtful = |gains| (MIN_GAINS..MIN_DOUBTFUL_GAINS).contains(&gains) && 2 * gains < steps;
+    let doubtful = growing.iter().filter(|(_, growth)| is_doubtful(growth.gains));
+    // For each such stack, how many more of its blocks were freed than kept.
+    let mut surplus: HashMap<_, i64> = doubtful.map(|&(stack, _)| (stack, 0)).collect();
+    if surplus.is_empty() {
         return false;
     }
     for life in lives {
-        blocks.entry(life.stack).and_modify(|it| *it += 1);
+        surplus.entry(life.stack).and_modify(|it| *it += if life.until == NEVER { -1 } else { 1 });
     }
     let count = growing.len();
-    growing.retain(|(stack, growth)| blocks.get(stack).is_none_or(|&it| it <= growth.gains * RARE));
+    growing.retain(|(stack, _)| surplus.get(stack).is_none_or(|&it| it <= 0));
     growing.len() < count
 }
 
@@ -211,16 +221,30 @@ fn drop_blocks_in_flight(growing: &mut Vec<(StackId, Growth)>, lives: &[Life]) -
 fn holders<'a>(
     view: &'a View<'_>,
     sites: &mut Sites<'_>,
-) -> impl Fn(Option<memgauge_trace::FrameId>) -> Option<String> + use<'a> {
-    let words = |number: &str| view.trace.fact(None, &format!("{}{number}", fact::HOLDER_PREFIX));
-    let held = view.labels.iter().filter(|it| it.0.role == Role::Held);
-    let site_of = |(label, life): &(&'a memgauge_trace::Label, Life)| {
-        Some((sites.frames(life.stack)[0], words(&label.text)?))
-    };
-    let by_site: HashMap<_, _> = held.filter_map(site_of).collect();
-    let all = view.trace.facts.iter().filter(|((_, key), _)| key.starts_with(fact::HOLDER_PREFIX));
-    let of_graphs = all.map(|it| it.1.as_str()).find(|words| words.contains("graph"));
-    move |site| by_site.get(&site).copied().or(of_graphs).map(str::to_owned)
+) -> impl Fn(Option<FrameId>) -> Option<RecordedHolder<'a>> + use<'a> {
+    let by_number: HashMap<_, _> = view.trace.holders().map(|it| (it.number, it)).collect();
+    let held = view.labels.iter().filter(|(label, _)| label.role == Role::Held);
+    let by_site: HashMap<_, _> = held
+        .filter_map(|(label, life)| {
+            Some((sites.frames(life.stack)[0], *by_number.get(&*label.text)?))
+        })
+        .collect();
+    let of_graphs = view.trace.holders().find(|it| it.keeps_graphs);
+    move |site| by_site.get(&site).copied().or(of_graphs)
+}
+
+/// A stack's live bytes at the ends of the steps in which they change, by each step's place.
+fn live_bytes(spans: &[Span], last: usize) -> Vec<(usize, u64)> {
+    let mut changes = BTreeMap::from([(0, 0i128)]);
+    for span in spans {
+        *changes.entry(span.first).or_default() += i128::from(span.size);
+        *changes.entry(span.after).or_default() -= i128::from(span.size);
+    }
+    let sums = changes.range(..=last).scan(0, |live, (&place, change)| {
+        *live += change;
+        Some((place, u64::try_from(*live).unwrap_or(u64::MAX)))
+    });
+    sums.collect()
 }
 
 /// How one stack's memory grows, if it does and is still doing so. `numbers` are the steps'.
@@ -235,28 +259,23 @@ fn growth(spans: &[Span], numbers: &[u64]) -> Option<Growth> {
     if gains.len() < 2 && (newest.after <= last || newest.size <= oldest.size) {
         return None;
     }
-    let mut changes = vec![0i128; last + 2];
-    for span in spans {
-        changes[span.first] += i128::from(span.size);
-        changes[span.after] -= i128::from(span.size);
-    }
-    let sums = changes[..=last].iter().scan(0, |live, change| {
-        *live += change;
-        Some(u64::try_from(*live).unwrap_or(u64::MAX))
-    });
-    let live: Vec<_> = sums.collect();
+    let live = live_bytes(spans, last);
     if gains.len() < 2 {
-        let rises = live.windows(2).enumerate().filter(|it| it.1[1] > it.1[0]);
-        gains = rises.map(|(before, pair)| (before + 1, pair[1] - pair[0])).collect();
-        (live.is_sorted() && gains.len() >= MIN_REPLACEMENTS).then_some(())?;
+        let changes =
+            live.windows(2).map(|pair| Some((pair[1].0, pair[1].1.checked_sub(pair[0].1)?)));
+        gains = changes.collect::<Option<_>>()?;
+        gains.retain(|_, bytes| *bytes > 0);
+        (gains.len() >= MIN_DOUBTFUL_GAINS).then_some(())?;
     }
 
     let (&first, &latest) = (gains.keys().next()?, gains.keys().next_back()?);
-    let (bytes, base) = (total(gains.values().copied()), live[first - 1]);
+    let before_first = &live[..live.partition_point(|&(place, _)| place < first)];
+    let (&(_, base), &(_, at_end)) = (before_first.last()?, live.last()?);
+    let bytes = total(gains.values().copied());
     // A ring of the latest few gains as much as it loses.
-    let is_net = live[last].saturating_sub(base) >= bytes / 5 * 4;
+    let is_net = at_end.saturating_sub(base) >= bytes / 5 * 4;
     // A list that is emptied each epoch has been this full before.
-    let was_released = live[..first].iter().any(|&it| it.saturating_sub(base) > bytes / 2);
+    let was_released = before_first.iter().any(|&(_, live)| live.saturating_sub(base) > bytes / 2);
     // A cache stops growing when it is full, or slows down as it fills.
     let places: Vec<_> = gains.keys().collect();
     let longest_wait = places.windows(2).map(|it| it[1] - it[0]).max()?;

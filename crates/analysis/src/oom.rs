@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use foldhash::HashMap;
+use memgauge_policy::gpu;
 use memgauge_policy::size::format;
 use memgauge_trace::{Event, State, stat};
 
@@ -15,9 +16,6 @@ use crate::view::View;
 use crate::{Finding, FindingKind, Oom, counted, memory_cap, total};
 
 const MIB: u64 = 1 << 20;
-
-/// The CUDA context and NCCL take about this much of a real device in any job.
-const USUAL_OUTSIDE: u64 = 1536 * MIB;
 
 /// The figures at the failure.
 struct Facts {
@@ -81,7 +79,9 @@ impl Facts {
         let outside = match view.capacity() {
             Some(capacity) => {
                 let outside = capacity.saturating_sub(visible);
-                Some((outside, outside.saturating_sub(view.overhead().unwrap_or(USUAL_OUTSIDE))))
+                let world_size = view.trace.rank.and_then(|it| it.world_size).unwrap_or(1);
+                let usual = view.overhead().unwrap_or(gpu::usual_overhead(world_size));
+                Some((outside, outside.saturating_sub(usual)))
             }
             // A snapshot has no capacity. But what the allocator once held, someone has taken.
             None => view.scan.peak.reserved.checked_sub(visible).map(|it| (it, it)),

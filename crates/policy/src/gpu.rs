@@ -3,10 +3,15 @@
 const MIB: u64 = 1 << 20;
 
 /// What a CUDA context takes of a device, with the kernels that a training job loads.
-pub const CONTEXT_BYTES: u64 = 600 * MIB;
+const CONTEXT_BYTES: u64 = 600 * MIB;
 
 /// What NCCL's buffers take besides, in a job of more than one rank.
-pub const NCCL_BYTES: u64 = 1536 * MIB;
+const NCCL_BYTES: u64 = 1536 * MIB;
+
+/// What CUDA and NCCL usually take of each device, in a job with this many ranks.
+pub fn usual_overhead(world_size: u32) -> u64 {
+    CONTEXT_BYTES + if world_size > 1 { NCCL_BYTES } else { 0 }
+}
 
 /// A model of GPU.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -6,6 +6,7 @@ pub mod capture;
 mod device;
 mod events;
 mod exit;
+mod holder;
 mod metadata;
 mod stacks;
 mod state;
@@ -15,6 +16,7 @@ mod trace;
 pub use device::{Device, DeviceKind};
 pub use events::{Action, Event, Events, Lane, LaneId, Lanes};
 pub use exit::{Exit, Exits};
+pub use holder::RecordedHolder;
 pub use metadata::{FileIdentity, Metadata, Rank};
 pub use stacks::{
     Frame, FrameId, FrameKind, FrameView, MAX_STACK_DEPTH, StackId, Stacks, StringId,

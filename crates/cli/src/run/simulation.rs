@@ -62,8 +62,7 @@ impl Simulation {
         ensure!(cfg!(target_os = "linux") && library.is_file(), "dry-run works only on Linux");
         let world_size = self.world_size.map_or(1, NonZeroU32::get);
         ensure!(self.rank < world_size, "--rank must be below --world-size, which is {world_size}");
-        let usual = gpu::CONTEXT_BYTES + if world_size > 1 { gpu::NCCL_BYTES } else { 0 };
-        let overhead = self.overhead.unwrap_or(usual);
+        let overhead = self.overhead.unwrap_or(gpu::usual_overhead(world_size));
         if overhead >= self.gpu.capacity {
             let [capacity, overhead] = [self.gpu.capacity, overhead].map(size::format);
             bail!(

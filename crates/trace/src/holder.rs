@@ -1,0 +1,56 @@
+//! A variable of the job's that keeps gaining tensors, as a capture's facts describe it.
+
+use crate::{Trace, fact};
+
+/// A variable that keeps gaining tensors.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct RecordedHolder<'a> {
+    /// The number by which labels refer to it.
+    pub number: &'a str,
+    /// Its name, its type and what it holds, in words.
+    pub description: &'a str,
+    /// Whether its tensors keep autograd graphs alive.
+    pub keeps_graphs: bool,
+}
+
+impl<'a> RecordedHolder<'a> {
+    /// The format puts the user's names first, and ends in fixed words. Only that end is read.
+    fn parse(number: &'a str, description: &'a str) -> Self {
+        let before_step = description.rsplit_once(" at step ").map_or("", |(before, _)| before);
+        let keeps_graphs =
+            [" and their graphs", " nodes"].iter().any(|it| before_step.ends_with(it));
+        Self { number, description, keeps_graphs }
+    }
+}
+
+impl Trace {
+    /// The variables that the recorder found to keep gaining tensors.
+    pub fn holders(&self) -> impl Iterator<Item = RecordedHolder<'_>> {
+        self.facts.iter().filter_map(|((_, key), description)| {
+            Some(RecordedHolder::parse(key.strip_prefix(fact::HOLDER_PREFIX)?, description))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_users_names_do_not_decide_whether_graphs_are_kept() {
+        let cases = [
+            ("`losses`, a list in a.py, holding 1,200 tensors and their graphs at step 9", true),
+            ("`total`, a tensor in a.py, holding a graph of 1,040 nodes at step 1,024", true),
+            ("`graphs`, a list in train_graph.py, holding 8 tensors at step 9", false),
+            ("`log[' nodes at step ']`, a list in a.py, holding 8 tensors at step 9", false),
+            ("`graph`, a tensor in nodes.py", false),
+        ];
+        for (description, expected) in cases {
+            assert_eq!(
+                RecordedHolder::parse("1", description).keeps_graphs,
+                expected,
+                "{description}"
+            );
+        }
+    }
+}
