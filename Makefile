@@ -33,6 +33,7 @@ lint-rest: $(VENV)/ready viewer/node_modules/ready
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+	PYTHONPATH=python $(BIN)/lint-imports --no-cache
 	npm run --prefix viewer --silent lint
 
 # The demo and the tests use the wheel itself, as a user would.

@@ -87,9 +87,9 @@ def device():
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     # As in a new process, where no tool has reset the peaks yet.
-    from memgauge import _peaks
+    from memgauge._adapters import peak_statistics
 
-    for reader in _peaks._readers:
+    for reader in peak_statistics._readers:
         reader._carried.clear()
     return "cuda"
 

@@ -73,7 +73,7 @@ def inspect(path):
 
 @functools.cache
 def warm_python(simulated):
-    """A command that runs a script like `python`, in a fork of a process that has imported torch."""
+    """A command that runs a script in a fork of a process that has imported torch."""
     folder = tempfile.TemporaryDirectory()
     address, script = f"{folder.name}/socket", ROOT / "tests/fork_server.py"
     command = [sys.executable, "-E", "-B", script, "serve", address]

@@ -90,7 +90,7 @@ def test_by_default_a_session_finds_it_in_pythons_own_collections(device, tmp_pa
 
 
 def test_a_look_changes_no_object_and_comes_only_once(tmp_path, monkeypatch):
-    from memgauge._gc import cycles
+    from memgauge._heap import cycles
 
     looks, finalised, tensors = [], [], cycles.tensors
     monkeypatch.setattr(cycles, "tensors", lambda objects: looks.append(1) or tensors(objects))

@@ -65,8 +65,8 @@ pub fn records(data: &[u8]) {
 /// What users type: sizes, allocator settings and intervals.
 pub fn text(data: &[u8]) {
     let text = String::from_utf8_lossy(data);
-    if let Ok(bytes) = memgauge_policy::size::parse(&text) {
-        let again = memgauge_policy::size::parse(&memgauge_policy::size::format(bytes));
+    if let Ok(bytes) = memgauge_units::size::parse(&text) {
+        let again = memgauge_units::size::parse(&memgauge_units::size::format(bytes));
         assert!(again.map_or(bytes > u64::MAX / 2, |it| it.abs_diff(bytes) <= bytes / 100));
     }
     if memgauge_allocator::Settings::parse(&text).is_ok() {
@@ -75,7 +75,7 @@ pub fn text(data: &[u8]) {
                 .is_ok()
         );
     }
-    _ = text.parse::<memgauge_policy::gc::Every>();
+    _ = text.parse::<memgauge_job::gc::Every>();
 }
 
 /// Asks every question of a trace.

@@ -9,7 +9,8 @@ import tempfile
 from collections.abc import Iterator
 
 import memgauge
-from memgauge import _native, _proofs
+from memgauge import _native
+from memgauge._record import proofs
 
 # `torch.__version__` compares as a version, and not as text.
 _OLDEST_TORCH = "2.4.0a0"
@@ -24,7 +25,7 @@ def main(prefix: str) -> None:
 
 def _checks() -> Iterator[Check]:
     yield "python", True, f"{platform.python_version()} at {sys.executable}"
-    doubt = _proofs.doubt_about_stacks()
+    doubt = proofs.doubt_about_stacks()
     yield "python_stacks", not doubt, _either(doubt, "read without the GIL", "none are recorded")
     try:
         import torch
@@ -35,7 +36,7 @@ def _checks() -> Iterator[Check]:
         return
     supported = torch.__version__ >= _OLDEST_TORCH
     yield "torch", supported, torch.__version__ + ("" if supported else "; 2.4 or later is needed")
-    doubt = _proofs.doubt_about_cpu_hooks()
+    doubt = proofs.doubt_about_cpu_hooks()
     counted = "live tensors are only counted between steps"
     yield "cpu_recording", not doubt, _either(doubt, "every allocation is heard", counted)
     cuda = (torch.version.cuda or "").split(".")[0]
@@ -54,7 +55,7 @@ def _either(doubt: str | None, working: str, otherwise: str) -> str:
 
 
 def _try_accelerators() -> tuple[bool, str]:
-    from memgauge._accelerators import KINDS, Accelerator
+    from memgauge._adapters.accelerators import KINDS, Accelerator
 
     for accelerator in filter(None, map(Accelerator.find, KINDS)):
         if accelerator.module.is_available():
@@ -63,7 +64,7 @@ def _try_accelerators() -> tuple[bool, str]:
             found = f"{len(names)} x {names[0]}"
             if not accelerator.is_nvidia:
                 return accelerator.has_history, f"{found}, for which torch's own history is needed"
-            doubt = _proofs.doubt_about_stacks() or accelerator.attach_tracker()
+            doubt = proofs.doubt_about_stacks() or accelerator.attach_tracker()
             how = _either(doubt, "every event is heard", "torch's slower history is used")
             return not doubt, f"{found}; {how}"
     return False, "torch finds none, so only the CPU is recorded"

@@ -15,11 +15,12 @@ import threading
 
 from torch.optim import Optimizer
 
-from memgauge import _milestones, _native, _torch
+from memgauge import _native
+from memgauge._adapters import pytorch, training_hooks
 from memgauge._gc.driver import Driver
 from memgauge._gc.plan import GcSchedule
 from memgauge._guard import harmless
-from memgauge._recorder import Recording, recorder
+from memgauge._record.recorder import Recording, recorder
 
 
 def begin() -> None:
@@ -29,7 +30,7 @@ def begin() -> None:
             Follower(launch).begin()
 
 
-class Follower(_milestones.Listener):
+class Follower(training_hooks.Listener):
     def __init__(self, launch: _native.Launch) -> None:
         self._launch = launch
         self._waiting = True
@@ -39,7 +40,7 @@ class Follower(_milestones.Listener):
         self._lock = threading.RLock()
 
     def begin(self) -> None:
-        _milestones.subscribe(self)
+        training_hooks.subscribe(self)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._wait)
         # While a spawned process imports the main module, it does not know its parent yet.
@@ -70,7 +71,7 @@ class Follower(_milestones.Listener):
         self._lock = threading.RLock()
 
     def _record(self, rank: tuple[int, int | None] | None = None, fresh: bool = False) -> None:
-        if not self._waiting or _torch.in_loader_worker():
+        if not self._waiting or pytorch.in_loader_worker():
             return
         self._waiting = False
         launch = self._launch

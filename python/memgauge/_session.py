@@ -16,8 +16,8 @@ from memgauge._window import Window
 
 if TYPE_CHECKING:
     from memgauge._gc.driver import Driver
-    from memgauge._recorder import Recorder, Recording
-    from memgauge._snapshots import Snapshots
+    from memgauge._record.recorder import Recorder, Recording
+    from memgauge._windows.snapshots import Snapshots
 
 
 class Session:
@@ -80,8 +80,8 @@ class Session:
         with harmless(f"record into {self._out}"):
             # First, since under `memgauge run` importing torch imports the modules below.
             importlib.import_module("torch")
-            from memgauge._recorder import recorder
-            from memgauge._snapshots import Snapshots
+            from memgauge._record.recorder import recorder
+            from memgauge._windows.snapshots import Snapshots
 
             self._recorder = recorder
             self._recording = recorder.open(self._out, self._size_cap, self._cpp_stacks)
@@ -113,7 +113,7 @@ class Session:
         # Whatever has failed on this rank, the others are waiting for it.
         if self._aggregate_every and self._steps % self._aggregate_every == 0:
             with harmless("aggregate the metrics over ranks"):
-                from memgauge._ranks import aggregate
+                from memgauge._adapters.collectives import aggregate
 
                 metrics.update(aggregate(readings or _native.Readings(), with_ranks=True))
         return metrics

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from memgauge._adapters.lightning_support import Callback
 from memgauge._callbacks import SessionPlan
-from memgauge._lightning import Callback
 
 __all__ = ["MemgaugeCallback"]
 

@@ -1,8 +1,8 @@
 //! What a report says to do about memory that is reserved and unused. A setting is replayed first.
 
 use foldhash::HashMap;
-use memgauge_policy::size::format;
 use memgauge_trace::{Action, State};
+use memgauge_units::size::format;
 use serde::Serialize;
 
 use crate::tune::{self, Candidate, SEARCH, Setup};

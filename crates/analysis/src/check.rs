@@ -1,6 +1,6 @@
 //! `memgauge check`: a run held to limits.
 
-use memgauge_policy::size::format;
+use memgauge_units::size::format;
 use serde::Serialize;
 
 use crate::{DeviceReport, FindingKind, Outcome, Run, SCHEMA, Unreadable};

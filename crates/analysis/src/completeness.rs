@@ -1,7 +1,7 @@
 //! Says what a trace does not know, and why.
 
-use memgauge_policy::size;
 use memgauge_trace::{CaptureInfo, DeviceTrace, Ending, Exit, Outcome, Start, Trace, fact};
+use memgauge_units::size;
 
 use crate::holders::Holder;
 use crate::outcome_message::{after_steps, describe, ending_note};
@@ -111,7 +111,7 @@ impl Gaps {
             } else {
                 "as the disk fell behind or the file is damaged".to_owned()
             };
-            let [kept, all] = [kept, all].map(memgauge_policy::size::grouped);
+            let [kept, all] = [kept, all].map(memgauge_units::size::grouped);
             gaps.truncated(None, format!(
                 "The capture holds {kept} of {all} events, {cause}. The peaks and the count of steps \
                  still cover the whole run."

@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::{HashMap, HashSet};
-use memgauge_policy::cycles::ENOUGH_BYTES;
-use memgauge_policy::size;
+use memgauge_trace::MIN_CYCLE_BYTES;
 use memgauge_trace::{FrameKind, StackId, Stacks, fact};
+use memgauge_units::size;
 
 use crate::lives::{Life, NEVER};
 use crate::meaning::{Meanings, Phase};
@@ -44,7 +44,7 @@ pub fn find(view: &View<'_>, sites: &mut Sites<'_>, meanings: &mut Meanings<'_>)
     let mut cycles =
         Cycles { stacks: recurring.iter().map(|it| it.0).collect(), ..Cycles::default() };
     let once = total(once.iter().map(|it| bytes(&it.1)));
-    if once >= ENOUGH_BYTES.max(view.scan.peak.requested / 10) && recurring.is_empty() {
+    if once >= MIN_CYCLE_BYTES.max(view.scan.peak.requested / 10) && recurring.is_empty() {
         cycles.note = Some(format!(
             "Once, {} on {} stayed in a reference cycle until Python's collector ran.",
             size::format(once),
@@ -89,7 +89,7 @@ pub fn find(view: &View<'_>, sites: &mut Sites<'_>, meanings: &mut Meanings<'_>)
                  tells which, and shows the loop."
             ),
         };
-        if bytes >= ENOUGH_BYTES {
+        if bytes >= MIN_CYCLE_BYTES {
             cycles.findings.push(Finding::new(FindingKind::Cycle, Some(bytes), site, message));
         }
     }

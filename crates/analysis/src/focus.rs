@@ -1,6 +1,6 @@
 //! One device of a run, as a sentence names it.
 
-use memgauge_policy::size;
+use memgauge_units::size;
 
 use crate::{DeviceReport, FileReport, Run};
 

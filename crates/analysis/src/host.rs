@@ -1,7 +1,7 @@
 //! Host memory that keeps growing: in the process, or in its data-loader workers.
 
-use memgauge_policy::size::format;
 use memgauge_trace::{Device, Series, Trace, stat};
+use memgauge_units::size::format;
 
 use crate::{Finding, FindingKind, counted};
 

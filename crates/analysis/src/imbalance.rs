@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use memgauge_policy::size::format;
+use memgauge_units::size::format;
 
 use crate::{DeviceReport, FileReport, Finding, FindingKind, diff};
 

@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use foldhash::{HashMap, HashSet};
-use memgauge_policy::size;
 use memgauge_trace::{FrameId, RecordedHolder, Role, StackId};
+use memgauge_units::size;
 use serde::Serialize;
 
 use crate::lives::{Life, NEVER};

@@ -61,5 +61,5 @@ fn total(values: impl IntoIterator<Item = u64>) -> u64 {
 
 /// `1 step`, `12 steps`.
 fn counted(count: u64, noun: &str) -> String {
-    format!("{} {noun}{}", memgauge_policy::size::grouped(count), if count == 1 { "" } else { "s" })
+    format!("{} {noun}{}", memgauge_units::size::grouped(count), if count == 1 { "" } else { "s" })
 }

@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 
 use foldhash::HashMap;
-use memgauge_policy::gpu;
-use memgauge_policy::size::format;
 use memgauge_trace::{Event, State, stat};
+use memgauge_units::gpu;
+use memgauge_units::size::format;
 
 use crate::holders::{self, Grouping, Holder};
 use crate::kinds::{Kind, Live};

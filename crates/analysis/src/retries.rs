@@ -1,8 +1,8 @@
 //! An allocator that keeps giving its whole cache back in order to serve a request.
 
 use foldhash::HashMap;
-use memgauge_policy::size;
 use memgauge_trace::{Action, StackId};
+use memgauge_units::size;
 
 use crate::meaning::Meanings;
 use crate::site::Sites;

@@ -1,5 +1,5 @@
-use memgauge_policy::size;
 use memgauge_trace::{Trace, fact, stat};
+use memgauge_units::size;
 
 use crate::completeness::Gaps;
 use crate::heat::ByStep;

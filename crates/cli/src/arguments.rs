@@ -8,11 +8,11 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use memgauge_analysis::Grouping;
-use memgauge_policy::gc::Every;
-use memgauge_policy::gpu::{GPUS, Gpu};
-use memgauge_policy::size;
+use memgauge_job::gc::Every;
+use memgauge_launch::{self as launch, Simulation, Target};
+use memgauge_units::gpu::{GPUS, Gpu};
+use memgauge_units::size;
 
-use crate::run::{self, Simulation, Target};
 use crate::{check, export, tune, view};
 
 /// The optimizer's state appears in the first step, the peak in the second, and the third confirms it.
@@ -52,7 +52,7 @@ enum Subcommands {
 #[derive(Subcommand)]
 pub enum Command {
     #[command(skip)]
-    Run(run::Options),
+    Run(launch::Options),
     /// Say where the memory went, and what went wrong
     Report {
         /// Snapshots, captures, or folders of either
@@ -211,7 +211,7 @@ pub fn parse(mut arguments: Vec<OsString>) -> Result<Command, clap::Error> {
             "name a script, a module or a command to run",
         )
     })?;
-    Ok(Command::Run(run::Options { out, gc, steps, max_size, stacks, target, simulation }))
+    Ok(Command::Run(launch::Options { out, gc, steps, max_size, stacks, target, simulation }))
 }
 
 /// Where our options end. All that follows is the job's, exactly as typed, even `--` and `--help`,

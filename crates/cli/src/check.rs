@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::Args;
 use memgauge_analysis::Limits;
 use memgauge_input::Selection;
-use memgauge_policy::size;
+use memgauge_units::size;
 
 use crate::arguments::Format;
 use crate::{EXIT_BAD_INPUT, complain, json, load, print, text};

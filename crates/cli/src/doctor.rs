@@ -4,11 +4,10 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Result, bail};
 use memgauge_analysis::SCHEMA;
-use memgauge_sandbox::Mechanism;
+use memgauge_launch::{Mechanism, Python, available_mechanism};
 use serde::{Deserialize, Serialize};
 
-use crate::Python;
-use crate::run::protection;
+use crate::run::describe;
 
 /// Comes before each check, as libraries print things too when they are imported.
 const PREFIX: &str = "memgauge-check ";
@@ -35,8 +34,8 @@ pub fn examine(python: Result<Python>) -> Checkup {
         checks.push(Check { name: "recording".into(), ok: false, detail: format!("{error:#}") });
     }
     if cfg!(target_os = "linux") {
-        let (ok, detail) = match protection::available() {
-            Ok(it) => (it != Mechanism::RedirectOnly, protection::describe(it).to_owned()),
+        let (ok, detail) = match available_mechanism() {
+            Ok(it) => (it != Mechanism::RedirectOnly, describe(it).to_owned()),
             Err(error) => (false, format!("a dry run cannot be set up here: {error}")),
         };
         checks.push(Check { name: "dry_run_files".into(), ok, detail });

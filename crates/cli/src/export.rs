@@ -10,8 +10,8 @@ use memgauge_analysis::{Detail, FileReport, Run};
 use memgauge_export::{html, parquet, perfetto, speedscope};
 use memgauge_snapshot::replace;
 
-use crate::load::Files;
 use crate::{EXIT_BAD_INPUT, complain, say, text};
+use memgauge_api::Files;
 
 #[derive(Args)]
 pub struct Options {
@@ -46,7 +46,7 @@ enum Format {
 pub fn run(options: Options) -> Result<u8> {
     let Options { path, format, output, rank } = options;
     let files = Files::new(vec![path.clone()], Detail { code: true, steps: true });
-    let run = files.summarise(true);
+    let run = crate::load::files_with_progress(&files);
     complain(&run);
     if run.is_empty() {
         return Ok(EXIT_BAD_INPUT);

@@ -1,13 +1,11 @@
-//! The `memgauge` command: its arguments, its text, and the supervision of a job.
+//! The `memgauge` command: its arguments, and what it prints.
 
 mod arguments;
 mod check;
 mod doctor;
 mod export;
 mod load;
-mod python;
 mod run;
-pub mod text;
 mod tune;
 mod view;
 
@@ -17,12 +15,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use arguments::Command;
-pub use load::summarise;
 use memgauge_analysis::Run;
+use memgauge_api::text;
 use memgauge_input::Selection;
-pub use python::Python;
+use memgauge_launch::Python;
 use serde::Serialize;
-pub use tune::tune;
 
 /// Bad usage or unreadable input.
 const EXIT_BAD_INPUT: u8 = 2;
@@ -73,7 +70,8 @@ fn dispatch(command: Command, python: Option<Python>) -> Result<u8> {
         Command::Export(options) => export::run(options),
         Command::Doctor { format } => {
             let checkup = doctor::examine(Python::or_find(python));
-            print(&if format.json { json(&checkup)? } else { text::doctor(&checkup) })?;
+            let checks = checkup.checks.iter().map(|it| (it.ok, &*it.name, &*it.detail));
+            print(&if format.json { json(&checkup)? } else { text::doctor(checks) })?;
             Ok(0)
         }
     }

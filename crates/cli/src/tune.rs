@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::Result;
 use clap::Args;
-use memgauge_analysis::{Run, Tune, TuneError};
+use memgauge_api::tune;
 use memgauge_input::Selection;
-use memgauge_policy::size;
+use memgauge_units::size;
 
 use crate::arguments::Format;
 use crate::{EXIT_BAD_INPUT, complain, json, load, print, text};
@@ -33,23 +33,4 @@ pub fn run(options: Options) -> Result<u8> {
         print(&if options.format.json { json(&tune)? } else { text::tune(&tune) })?;
     }
     Ok(if run.unreadable.is_empty() { 0 } else { EXIT_BAD_INPUT })
-}
-
-/// Tunes the device that the report leads with. A run keeps no events, so its file is read again.
-pub fn tune(run: &Run, tries: &[String], capacity: Option<u64>) -> Result<Tune> {
-    let worst = run.worst().and_then(|place| run.files_and_devices().nth(place));
-    let (file, device) = worst.context("no memory was recorded, so there is nothing to tune")?;
-    let trace = memgauge_input::read(file.path.as_ref())?;
-    match memgauge_analysis::tune(
-        &trace,
-        (device.device_type, device.device_index),
-        tries,
-        capacity,
-    ) {
-        Ok(tune) => Ok(Tune { rank: file.rank, unreadable: run.unreadable.clone(), ..tune }),
-        Err(error @ (TuneError::Cpu | TuneError::NoHistory | TuneError::Tangled)) => {
-            Err(anyhow!("{}: {error}", file.path))
-        }
-        Err(error) => Err(error.into()),
-    }
 }

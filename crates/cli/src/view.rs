@@ -7,12 +7,11 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::Args;
 use memgauge_analysis::{Detail, Run};
-use memgauge_input::Selection;
+use memgauge_api::Files;
 use memgauge_server::{Server, Source};
 use memgauge_trace::Trace;
 
-use crate::load::Files;
-use crate::{EXIT_BAD_INPUT, complain, print, say, text};
+use crate::{EXIT_BAD_INPUT, complain, load, print, say, text};
 
 /// The same each time, so that one tunnel serves again and again.
 const USUAL_PORT: u16 = 8741;
@@ -30,18 +29,20 @@ pub struct Options {
     no_open: bool,
 }
 
-impl Source for Files {
+struct Served(Files);
+
+impl Source for Served {
     fn run(&self) -> Run {
-        self.summarise(false)
+        self.0.summarise(self.0.selection(), &|_| {})
     }
 
     fn trace(&self, path: &str) -> Result<Trace, String> {
-        self.read(path).map_err(|error| error.to_string())
+        self.0.read(path).map_err(|error| error.to_string())
     }
 
     fn stamp(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
-        for path in Selection::of(&self.paths).paths() {
+        for path in self.0.selection().paths() {
             let status = path.metadata().ok().filter(|it| it.is_file());
             (path, status.map(|it| (it.len(), it.modified().ok()))).hash(&mut hasher);
         }
@@ -61,7 +62,7 @@ pub fn run(options: Options) -> Result<u8> {
         )
     })?;
     let files = Files::new(options.paths, Detail { code: false, steps: true });
-    let run = files.summarise(true);
+    let run = load::files_with_progress(&files);
     complain(&run);
     if run.is_empty() {
         return Ok(EXIT_BAD_INPUT);
@@ -77,7 +78,7 @@ pub fn run(options: Options) -> Result<u8> {
             .open_browser()
             .inspect_err(|error| say(&format!("No browser could be opened: {error}")));
     }
-    server.serve(files, run).context("the server stopped")?;
+    server.serve(Served(files), run).context("the server stopped")?;
     Ok(0)
 }
 

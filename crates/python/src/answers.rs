@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use memgauge_analysis::{Grouping, Limits};
-use memgauge_cli::text;
+use memgauge_api::text;
 use memgauge_input::Selection;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -14,7 +14,7 @@ pub struct Run(memgauge_analysis::Run);
 
 #[pyfunction]
 pub fn load(py: Python<'_>, paths: Vec<PathBuf>) -> Run {
-    Run(py.detach(|| memgauge_cli::summarise(Selection::of(&paths), &|_| {})))
+    Run(py.detach(|| memgauge_api::summarise(Selection::of(&paths), &|_| {})))
 }
 
 #[pymethods]
@@ -39,7 +39,7 @@ impl Run {
         tries: Vec<String>,
         capacity: Option<u64>,
     ) -> PyResult<(String, String)> {
-        let tune = py.detach(|| memgauge_cli::tune(&self.0, &tries, capacity));
+        let tune = py.detach(|| memgauge_api::tune(&self.0, &tries, capacity));
         let tune = tune.map_err(|error| PyValueError::new_err(format!("{error:#}")))?;
         Ok((json(serde_json::to_string(&tune))?, text::plain(&text::tune(&tune))))
     }

@@ -1,23 +1,17 @@
 //! The search for who holds a leak, and what the job's objects say of its blocks.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::sync::Mutex;
 
-use foldhash::HashSet;
-use memgauge_policy::growth::{Census, Order, Watch, Weight};
+use memgauge_heap::growth::{Order, Watch, Weight};
+use memgauge_heap::python::{Reachable, reachable_from};
 use memgauge_recorder as recorder;
 use memgauge_trace::{Device, DeviceKind, Role};
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyType};
+use pyo3::types::PyType;
 
-use crate::classes::Sieve;
-use crate::heap::is_tracked;
 use crate::lock;
 use crate::recording::Recording;
-use crate::referents::Referents;
-
-/// The search goes breadth first, so what it leaves out is far from any variable.
-const MAX_OBJECTS: usize = 2_000_000;
 
 /// A holder's variable, the objects from that down to it, its tensors, and their graphs' nodes.
 type Found<'py> = (usize, Vec<Bound<'py, PyAny>>, Vec<Bound<'py, PyAny>>, u64);
@@ -58,37 +52,7 @@ impl HolderSearch {
         tensor_class: &Bound<'py, PyType>,
         weigh: &Bound<'py, PyAny>,
     ) -> PyResult<Vec<Found<'py>>> {
-        let gc = tensor_class.py().import("gc")?;
-        let referents = Referents::new(&gc)?;
-        let mut census = Census::default();
-        census.nodes.extend(variables.iter().map(|it| (it.0 as u64, None)));
-        let mut objects: Vec<_> = variables.into_iter().map(|it| it.1).collect();
-        let (count, mut seen, mut tensors) = (objects.len(), HashSet::default(), Vec::new());
-        let mut sieve = Sieve::new(gc.py(), vec![tensor_class.clone()])?;
-        let mut is_tensor = |object: &Bound<'py, PyAny>| sieve.passes(object);
-        // A tensor that is in a list belongs to that, even if a variable has it too.
-        let (last, first): (Vec<_>, Vec<_>) = (0..count).partition(|&it| is_tensor(&objects[it]));
-        let (mut open, mut last) = (VecDeque::from(first), last.into_iter());
-        while let Some(node) = open.pop_front().or_else(|| last.next()) {
-            let held = match node < count {
-                true => PyList::new(gc.py(), [&objects[node]])?,
-                false => referents.of(&objects[node])?,
-            };
-            for each in held {
-                // What the collector does not track holds no tensor.
-                if !is_tracked(&each) || seen.contains(&each.as_ptr()) {
-                    continue;
-                }
-                match is_tensor(&each) {
-                    true => tensors.push(objects.len()),
-                    false if objects.len() < MAX_OBJECTS => open.push_back(objects.len()),
-                    false => continue,
-                }
-                seen.insert(each.as_ptr());
-                census.nodes.push((each.as_ptr() as u64, Some(node)));
-                objects.push(each);
-            }
-        }
+        let Reachable { mut census, objects, tensors } = reachable_from(variables, tensor_class)?;
         let weights: Vec<(u64, u64)> = weigh
             .call1((tensors.iter().map(|&it| &objects[it]).collect::<Vec<_>>(),))?
             .extract()?;
@@ -136,5 +100,5 @@ pub fn label(labels: Vec<(String, u8, u64, String, String)>) {
 
 #[pyfunction]
 pub fn note_mapped_parameters(blocks: Vec<(u64, u64)>) {
-    memgauge_monitor::note_mapped_parameters(&blocks);
+    memgauge_job::note_mapped_parameters(&blocks);
 }

@@ -4,14 +4,12 @@ use std::sync::{Mutex, MutexGuard};
 use std::time::Instant;
 
 use foldhash::HashMap;
-use memgauge_policy::cycles::{ENOUGH_BYTES, Garbage, Heap, Watch};
+use memgauge_heap::cycles::Watch;
+use memgauge_heap::python::find_garbage;
 use memgauge_recorder::{self as recorder, Suspects};
-use memgauge_trace::fact;
+use memgauge_trace::{MIN_CYCLE_BYTES, fact};
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
-use pyo3::types::PyList;
-
-use crate::referents::Referents;
 
 /// How many loops of one look are put into words, and how many different ones are kept.
 const MAX_LOOPS: (usize, usize) = (64, 4);
@@ -31,7 +29,7 @@ struct State {
 /// collection.
 #[pyclass(frozen)]
 pub struct GcListener {
-    /// The module `memgauge._cycles`.
+    /// The module `memgauge._heap.cycles`.
     words: Py<PyAny>,
     gc: Py<PyModule>,
     /// Never held across a call into Python.
@@ -105,7 +103,7 @@ impl GcListener {
         state.watch.note_freed(generation, freed);
         let loops = std::mem::take(&mut state.suspected);
         // A small tensor can hold a large graph. The fallback recorder hears of frees only later.
-        if loops.first().is_some_and(|it| freed > 0 || it.1 >= ENOUGH_BYTES) {
+        if loops.first().is_some_and(|it| freed > 0 || it.1 >= MIN_CYCLE_BYTES) {
             for (number, (words, _)) in (1..).zip(&loops) {
                 recorder::set_fact(None, &format!("{}{number}", fact::CYCLE_PREFIX), words);
             }
@@ -148,33 +146,4 @@ impl GcListener {
 fn is_automatic(gc: &Bound<'_, PyModule>) -> PyResult<bool> {
     let first = |name| gc.call_method0(name)?.get_item(0)?.extract::<i64>();
     Ok(gc.call_method0("isenabled")?.is_truthy()? && first("get_count")? >= first("get_threshold")?)
-}
-
-/// Works out what a collection of `generation` will free, as the collector does, and changes nothing.
-///
-/// No Python code runs while we hold every object: a thread that is building a tuple would fail.
-fn find_garbage<'py>(
-    gc: &Bound<'py, PyModule>,
-    generation: u8,
-) -> PyResult<(Garbage, Vec<Bound<'py, PyAny>>)> {
-    let py = gc.py();
-    let (count_of, referents) = (py.import("sys")?.getattr("getrefcount")?, Referents::new(gc)?);
-    let mut objects = Vec::new();
-    // The youngest first, before any list of ours is in it.
-    for generation in 0..=generation {
-        objects
-            .extend(gc.call_method1("get_objects", (generation,))?.cast_into::<PyList>()?.iter());
-    }
-    let numbers: HashMap<_, _> = objects.iter().map(Bound::as_ptr).zip(0u32..).collect();
-    // What an object counts if only we refer to it.
-    let ours: i64 = count_of.call1((&PyList::empty(py),))?.extract()?;
-    let mut heap = Heap::default();
-    for object in &objects {
-        let count: i64 = count_of.call1((object,))?.extract()?;
-        let held = referents.of(object)?;
-        heap.push(count - ours, held.iter().filter_map(|it| numbers.get(&it.as_ptr()).copied()));
-    }
-    let garbage = heap.garbage();
-    let objects = garbage.objects.iter().map(|&it| objects[it].clone()).collect();
-    Ok((garbage, objects))
 }

@@ -3,14 +3,16 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use memgauge_policy::launch::{self, variable};
+use memgauge_launch::environment::{self as launch, variable};
 use pyo3::prelude::*;
 
 use crate::recording::environment;
 
 #[pyfunction]
 pub fn main(py: Python<'_>, arguments: Vec<OsString>, executable: PathBuf, package: PathBuf) -> u8 {
-    py.detach(|| memgauge_cli::main(arguments, Some(memgauge_cli::Python { executable, package })))
+    py.detach(|| {
+        memgauge_cli::main(arguments, Some(memgauge_launch::Python { executable, package }))
+    })
 }
 
 /// What `memgauge run` asks of this process.

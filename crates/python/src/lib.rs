@@ -6,15 +6,12 @@
 mod accelerators;
 mod answers;
 mod census;
-mod classes;
 mod collections;
 mod command;
-mod heap;
 mod inspect;
 mod monitor;
 mod proofs;
 mod recording;
-mod referents;
 mod schedule;
 mod windows;
 
@@ -44,8 +41,6 @@ mod _native {
     #[pymodule_export]
     use super::command::{Launch, claim_launch, main};
     #[pymodule_export]
-    use super::heap::{frames_of_other_threads, instances_of, locals_of, read_gradients};
-    #[pymodule_export]
     use super::inspect::inspect;
     #[pymodule_export]
     use super::monitor::{Monitor, Readings, available_host_bytes};
@@ -60,17 +55,19 @@ mod _native {
     use super::schedule::{GcSchedule, Thaw};
     #[pymodule_export]
     use super::windows::{Dumper, OomDumps, Window, unused_name};
+    #[pymodule_export]
+    use memgauge_heap::python::{frames_of_other_threads, instances_of, locals_of, read_gradients};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
-    const DEFAULT_GC_BUDGET: &str = memgauge_policy::gc::DEFAULT_BUDGET;
+    const DEFAULT_GC_BUDGET: &str = memgauge_job::gc::DEFAULT_BUDGET;
     #[pymodule_export]
-    const ENOUGH_GARBAGE: u64 = memgauge_policy::cycles::ENOUGH_BYTES;
+    const ENOUGH_GARBAGE: u64 = memgauge_trace::MIN_CYCLE_BYTES;
     #[pymodule_export]
-    const MAX_FROZEN_BY_PYTHON: u64 = super::heap::MAX_FROZEN_BY_PYTHON;
+    const MAX_FROZEN_BY_PYTHON: u64 = memgauge_heap::python::MAX_FROZEN_BY_PYTHON;
     #[pymodule_export]
-    const MAX_METRICS: usize = memgauge_policy::aggregate::SLOTS;
+    const MAX_METRICS: usize = memgauge_job::aggregate::SLOTS;
     #[pymodule_export]
-    const DEFAULT_SIZE_CAP: &str = memgauge_policy::size::DEFAULT_CAP;
+    const DEFAULT_SIZE_CAP: &str = memgauge_units::size::DEFAULT_CAP;
 }

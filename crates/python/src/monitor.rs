@@ -1,8 +1,8 @@
 //! The figures of a step, and their aggregates over ranks.
 
-use memgauge_monitor::{self as monitor, DeviceFacts};
-use memgauge_policy::aggregate;
-use memgauge_policy::metrics::{self, ALLOCATOR, Figures, Reading};
+use memgauge_job::aggregate;
+use memgauge_job::metrics::{self, ALLOCATOR, Figures, Reading};
+use memgauge_job::{self as job, DeviceFacts};
 use memgauge_trace::Device;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
@@ -16,13 +16,13 @@ fn statistic(nested: &Bound<'_, PyAny>, key: &str) -> Option<i64> {
 }
 
 #[pyclass(frozen)]
-pub struct Monitor(monitor::Monitor);
+pub struct Monitor(job::Monitor);
 
 #[pymethods]
 impl Monitor {
     #[new]
     fn new(py: Python<'_>) -> Self {
-        Self(py.detach(monitor::Monitor::start))
+        Self(py.detach(job::Monitor::start))
     }
 
     fn watch(&self, index: u8, uuid: &str) -> bool {
@@ -58,7 +58,7 @@ impl Monitor {
 
 #[pyfunction]
 pub fn available_host_bytes() -> Option<u64> {
-    monitor::available_host_bytes()
+    job::available_host_bytes()
 }
 
 /// One rank's metrics, still exact.

@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
-use memgauge_policy::{launch, size};
+use memgauge_launch::environment as launch;
 use memgauge_recorder::writer::{Destination, Settings};
 use memgauge_recorder::{self as recorder, Options, RecordingId};
 use memgauge_trace::{Metadata, Outcome, Rank};
+use memgauge_units::size;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -84,11 +85,11 @@ impl Recording {
     }
 
     fn lead_device(&self) -> Option<(&'static str, u8)> {
-        memgauge_monitor::lead_device(self.0).map(|device| (device.kind.name(), device.index))
+        memgauge_job::lead_device(self.0).map(|device| (device.kind.name(), device.index))
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        Ok(py.detach(|| memgauge_monitor::save_history(self.0, &path))?)
+        Ok(py.detach(|| memgauge_job::save_history(self.0, &path))?)
     }
 
     #[staticmethod]

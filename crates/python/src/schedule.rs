@@ -3,8 +3,8 @@
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use memgauge_monitor::memory;
-use memgauge_policy::gc::{AUTO_WARM_UP, Cause, Every, Plan, Schedule};
+use memgauge_job::gc::{AUTO_WARM_UP, Cause, Every, Plan, Schedule};
+use memgauge_job::memory;
 use pyo3::prelude::*;
 
 use crate::lock;

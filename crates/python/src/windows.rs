@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use memgauge_monitor::{self as monitor, Target};
-use memgauge_policy::window;
+use memgauge_job::window;
+use memgauge_job::{self as job, Target};
 use pyo3::prelude::*;
 
 use crate::lock;
@@ -55,13 +55,13 @@ impl OomDumps {
 }
 
 #[pyclass(frozen)]
-pub struct Dumper(monitor::Dumper);
+pub struct Dumper(job::Dumper);
 
 #[pymethods]
 impl Dumper {
     #[new]
     fn new(folder: PathBuf) -> Self {
-        Self(monitor::Dumper::new(folder))
+        Self(job::Dumper::new(folder))
     }
 
     fn listen(&self, signal: i32) -> PyResult<()> {
@@ -81,5 +81,5 @@ impl Dumper {
 
 #[pyfunction]
 pub fn unused_name(folder: PathBuf, stem: &str, tail: &str) -> PathBuf {
-    monitor::unused_name(&folder, stem, tail)
+    job::unused_name(&folder, stem, tail)
 }

@@ -51,7 +51,8 @@ unsupported! { NCCL_INVALID_USAGE;
 macro_rules! dot_products {
     ($($name:ident $len:literal)*) => { entry_points! { $(
         fn $name(_: usize, _: c_int, _: usize, _: c_int, _: usize, _: c_int, result: u64) {
-            memory::copy(result, memory::ADDRESSES.start, $len)
+            // SAFETY: the C caller answers for its addresses, as with the real function.
+            unsafe { memory::copy(result, memory::ADDRESSES.start, $len) }
         }
     )* } };
 }
@@ -64,7 +65,8 @@ entry_points! {
     ) {
         // By `cudaDataType`: real and complex single and double precision, and otherwise half.
         let len = [(0, 4), (1, 8), (4, 8), (5, 16)].iter().find(|it| it.0 == kind).map_or(2, |it| it.1);
-        memory::copy(result, memory::ADDRESSES.start, len)
+        // SAFETY: the C caller answers for its addresses, as with the real function.
+        unsafe { memory::copy(result, memory::ADDRESSES.start, len) }
     }
 
     fn cublasGetMathMode(_: usize, out: Out<c_int>) {

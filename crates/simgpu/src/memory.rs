@@ -106,9 +106,12 @@ fn is_pinned(address: u64) -> bool {
 }
 
 /// Only the host's side of a copy exists.
-pub fn copy(to: u64, from: u64, len: usize) -> Status {
+///
+/// # Safety
+/// Each address that is not the device's must be of `len` bytes of host memory.
+pub unsafe fn copy(to: u64, from: u64, len: usize) -> Status {
     if !ADDRESSES.contains(&to) && len > 0 {
-        // SAFETY: the caller passes host memory of this length, wherever it is not the device's.
+        // SAFETY: promised by the caller.
         unsafe {
             match ADDRESSES.contains(&from) {
                 true => (to as *mut u8).write_bytes(0, len),
@@ -242,16 +245,21 @@ entry_points! {
 
     fn cudaMemcpy(to: u64, from: u64, len: usize) {
         streams::finish_stream(0);
-        copy(to, from, len)
+        // SAFETY: the C caller answers for its addresses, as with the real function.
+        unsafe { copy(to, from, len) }
     }
 
     fn cudaMemcpyAsync(to: u64, from: u64, len: usize) {
-        copy(to, from, len)
+        // SAFETY: the C caller answers for its addresses, as with the real function.
+        unsafe { copy(to, from, len) }
     }
 
     fn cudaMemcpy2DAsync(to: u64, to_pitch: u64, from: u64, from_pitch: u64, width: usize, rows: u64) {
         if !ADDRESSES.contains(&to) {
-            (0..rows).for_each(|row| _ = copy(to + row * to_pitch, from + row * from_pitch, width));
+            for row in 0..rows {
+                // SAFETY: the C caller answers for its addresses, as with the real function.
+                unsafe { copy(to + row * to_pitch, from + row * from_pitch, width) };
+            }
         }
         SUCCESS
     }

@@ -24,8 +24,8 @@ pub use stacks::{
 pub use state::{Block, Segment, Segments, State, Usage};
 pub use steps::{GcPause, Series, Steps, stat};
 pub use trace::{
-    CaptureInfo, Collected, DeviceTrace, Ending, Label, Origin, Outcome, Role, Start, Stretch,
-    Totals, Trace, fact,
+    CaptureInfo, Collected, DeviceTrace, Ending, Label, MIN_CYCLE_BYTES, Origin, Outcome, Role,
+    Start, Stretch, Totals, Trace, fact,
 };
 
 /// An insertion-ordered set whose indices serve as handles.

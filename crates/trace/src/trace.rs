@@ -195,6 +195,9 @@ pub struct Label {
     pub text: String,
 }
 
+/// Reference cycles that hold fewer bytes than this are neither looked for nor reported.
+pub const MIN_CYCLE_BYTES: u64 = 64 << 10;
+
 /// A free that Python's collector caused, so that only a reference cycle had kept the block.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Collected {

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from memgauge import _simulation
+from memgauge._adapters import simulated_gpu
 from memgauge._dry_run.patch import Wrapper, wrap
 
 # Above this, a checkpoint is saved without its data.
@@ -45,7 +45,7 @@ def stand_in() -> None:
     @wrap(f"{saver}:save", package)
     @wrap(f"{saver}:save_state_dict", package)
     def _save_shards(*_: Any, checkpoint_id: Any = None, **options: Any) -> None:
-        _simulation.note("Distributed checkpoints were skipped, with any memory that they take.")
+        simulated_gpu.note("Distributed checkpoints were skipped, with any memory that they take.")
         folder = checkpoint_id or getattr(options.get("storage_writer"), "path", None)
         if folder and "://" not in str(folder):
             os.makedirs(folder, exist_ok=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from memgauge import _simulation
+from memgauge._adapters import simulated_gpu
 from memgauge._boot._memgauge_watch import after_import
 from memgauge._dry_run.patch import Wrapper, wrap
 
@@ -18,12 +18,12 @@ def stand_in() -> None:
             "Transformers used no kernels from the Hub (USE_HUB_KERNELS). Fused ones skip "
             "temporaries, so the true peak may be lower."
         )
-        after_import("transformers.integrations.hub_kernels", lambda: _simulation.note(off))
+        after_import("transformers.integrations.hub_kernels", lambda: simulated_gpu.note(off))
 
     @wrap("torch:compile")
     def _compile(original: Wrapper, *args: Any, **options: Any) -> Any:
         if options.get("backend") in (None, "inductor"):
-            _simulation.note(
+            simulated_gpu.note(
                 "torch.compile ran its graphs one operator at a time. Fusion skips temporaries, "
                 "so the true peak is usually lower, and far lower with flex_attention."
             )
@@ -33,7 +33,7 @@ def stand_in() -> None:
     @wrap("triton.runtime.jit:JITFunction.run")
     @wrap("triton.runtime.autotuner:Autotuner.run")
     def _launch(*_: Any, **__: Any) -> None:
-        _simulation.note(
+        simulated_gpu.note(
             "Triton kernels were skipped. Their inputs and outputs are counted, but not the copies "
             "that autotuning makes, so the first step's true peak may be higher."
         )

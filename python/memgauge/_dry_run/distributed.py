@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from memgauge import _simulation
+from memgauge._adapters import simulated_gpu
 from memgauge._dry_run.patch import Wrapper, by_name, wrap
 
 _C10D = "torch.distributed.distributed_c10d"
@@ -37,7 +37,7 @@ def stand_in() -> None:
 
         store = torch._C._distributed_c10d.HashStore()
         rank, world_size = number("rank", 0), number("world_size", 1)
-        _simulation.note(
+        simulated_gpu.note(
             f"This was rank {rank} of {world_size}. Collectives moved no data, so it saw zeros or "
             "its own values. NCCL's buffers are only allowed for, and grow with each group."
         )
@@ -98,7 +98,7 @@ def _stand_in_for_ddp() -> None:
     @wrap(f"{ddp}.register_comm_hook")
     @wrap(f"{ddp}._register_builtin_comm_hook")
     def _hook(*_: Any, **__: Any) -> None:
-        _simulation.note(
+        simulated_gpu.note(
             "DDP's communication hook was skipped, so the true peak is higher by its buffers."
         )
 

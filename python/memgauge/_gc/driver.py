@@ -11,12 +11,13 @@ import weakref
 
 import torch
 
-from memgauge import _milestones, _native
-from memgauge._fork_warning import THREAD_NAME
+from memgauge import _native
+from memgauge._adapters import training_hooks
 from memgauge._gc import plan
 from memgauge._gc.owner import empty_cache, must_wait, owner
 from memgauge._guard import OneThreadAtATime, harmless
-from memgauge._recorder import recorder
+from memgauge._record.fork_warning import THREAD_NAME
+from memgauge._record.recorder import recorder
 
 # With no step for this many seconds, or for this many times the last step, Python takes over again.
 _PATIENCE = (10.0, 8)
@@ -27,7 +28,7 @@ _MAX_ROOTS = 256
 _drivers: list[Driver] = []
 
 
-class Driver(_milestones.Listener):
+class Driver(training_hooks.Listener):
     def __init__(self, wanted: plan.GcSchedule, yields: bool = False) -> None:
         """It takes charge, unless it `yields` to those that are open."""
         self._plan = wanted
@@ -49,7 +50,7 @@ class Driver(_milestones.Listener):
         if _drivers and not yields:
             _drivers[-1]._let_go()
         _drivers.insert(0 if yields else len(_drivers), self)
-        _milestones.subscribe(self)
+        training_hooks.subscribe(self)
         if self._is_in_charge():
             self._hold()
 
@@ -83,7 +84,7 @@ class Driver(_milestones.Listener):
         if self in _drivers:
             _drivers.remove(self)
             self._closed.set()
-            _milestones.unsubscribe(self)
+            training_hooks.unsubscribe(self)
             self._let_go()
 
     def _is_in_charge(self) -> bool:
@@ -168,7 +169,7 @@ def collect() -> None:
 
 def _in_child() -> None:
     for driver in _drivers:
-        _milestones.unsubscribe(driver)
+        training_hooks.unsubscribe(driver)
     _drivers.clear()
 
 

@@ -8,7 +8,7 @@ import os
 import threading
 
 from memgauge import _native
-from memgauge._accelerators import Accelerator
+from memgauge._adapters.accelerators import Accelerator
 
 
 class Owner:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from memgauge import _native, _peaks
-from memgauge._accelerators import Accelerator
+from memgauge import _native
+from memgauge._adapters import peak_statistics
+from memgauge._adapters.accelerators import Accelerator
 from memgauge._guard import harmless
-from memgauge._recorder import Recording, recorder
+from memgauge._record.recorder import Recording, recorder
 
 
 class Meter:
@@ -15,7 +16,7 @@ class Meter:
 
     def __init__(self) -> None:
         self._counter: Recording | None = None
-        self._peaks = _peaks.Peaks()
+        self._peaks = peak_statistics.Peaks()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Meter, ()
@@ -45,7 +46,7 @@ class Meter:
             source = self._source()
             if not isinstance(source, Accelerator):
                 return _native.Readings.of_cpu(keys, *source.cpu_bytes())
-            statistics = _peaks.OF_THE_RUN.statistics(source, source.current_index())
+            statistics = peak_statistics.OF_THE_RUN.statistics(source, source.current_index())
             return _native.Readings.of_allocator(keys, statistics)
         return _native.Readings.of_allocator(keys, {})
 
@@ -53,7 +54,7 @@ class Meter:
         source = self._source()
         if not isinstance(source, Accelerator):
             return source.cpu_bytes()
-        statistics = _peaks.OF_THE_RUN.statistics(source, source.current_index())
+        statistics = peak_statistics.OF_THE_RUN.statistics(source, source.current_index())
         return _bytes(statistics, "allocated", "current"), _bytes(statistics, "reserved", "peak")
 
     def take_peaks(self) -> tuple[int, int]:

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from memgauge import _arguments, _mesh, _native, _torch
+from memgauge import _arguments, _native
+from memgauge._adapters import device_mesh, pytorch
 from memgauge._guard import harmless
-from memgauge._history import History
+from memgauge._windows.history import History
 from memgauge.compat._meter import Meter
 
 __all__ = ["MemoryProfiler", "MemoryProfilerConfig", "memory_profiler"]
@@ -111,7 +112,7 @@ class MemoryProfiler:
         with harmless("finish the memory history"):
             if self._history:
                 self._history.finish()
-            elif was_open and _torch.rank() == 0 and self.dump_ranks:
+            elif was_open and pytorch.rank() == 0 and self.dump_ranks:
                 _print(
                     f"Ranks {list(self.dump_ranks)} dump their memory snapshots to {self.save_path}"
                 )
@@ -122,7 +123,7 @@ class MemoryProfiler:
 
     def _open(self) -> None:
         # The rank is taken now, as the process group may be gone by the end.
-        self._is_open, rank, folder = True, _torch.rank(), self._folder()
+        self._is_open, rank, folder = True, pytorch.rank(), self._folder()
         if not self._history and (self.dump_ranks is None or rank in self.dump_ranks):
             cpp_stacks = self.stacks == "all"
             self._history = History(
@@ -136,8 +137,10 @@ class MemoryProfiler:
             _print(f"Memory snapshot dumped to {path}")
 
     def _print_peaks(self) -> None:
-        rank, (reserved, allocated) = _torch.rank(), self._meter.take_peaks()
-        place = _mesh.of_framework() or (self._mesh is not None and _mesh.of_mesh(self._mesh))
+        rank, (reserved, allocated) = pytorch.rank(), self._meter.take_peaks()
+        place = device_mesh.of_framework() or (
+            self._mesh is not None and device_mesh.of_mesh(self._mesh)
+        )
         pairs = {
             "step": self.current_step,
             "global_rank": rank,
@@ -155,7 +158,7 @@ def _checked_mesh(mesh: Any) -> Any:
     return mesh
 
 
-def _data_parallel_rank(place: _mesh.Place) -> int:
+def _data_parallel_rank(place: device_mesh.Place) -> int:
     """It may be spread over axes, like `dp_replicate` and `dp_shard`."""
     if "dp" in place:
         return place["dp"][0]

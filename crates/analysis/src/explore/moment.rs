@@ -105,7 +105,7 @@ impl Scene<'_> {
         let phase = index.phases.get(index.phases.partition_point(|it| it.2 < moment));
         let event = count.checked_sub(1).map(|row| events.get(row)).and_then(|event| {
             let place = sites.site(event.stack).map(|it| format!(" at {}", it.place()));
-            let size = memgauge_policy::size::format(event.size);
+            let size = memgauge_units::size::format(event.size);
             Some(format!("{size} {}{}", self.verb(event.action)?, place.unwrap_or_default()))
         });
         Moment {

@@ -3,8 +3,8 @@
 mod setup;
 
 use memgauge_allocator::{Limits, Outcome, Refusal, Settings};
-use memgauge_policy::size::{format, grouped};
 use memgauge_trace::{DeviceKind, Trace};
+use memgauge_units::size::{format, grouped};
 use rayon::prelude::*;
 use serde::Serialize;
 pub(crate) use setup::Setup;

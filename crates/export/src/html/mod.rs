@@ -5,7 +5,7 @@ mod pictures;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use memgauge_analysis::explore::{Filter, Scene};
 use memgauge_analysis::{Focus, Holder, Metric, Report, Run};
-use memgauge_policy::size;
+use memgauge_units::size;
 
 const STYLE: &str =
     concat!(include_str!("../../../../viewer/src/theme.css"), include_str!("report.css"));

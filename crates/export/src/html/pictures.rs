@@ -5,7 +5,7 @@ use std::fmt::Write;
 use maud::{Markup, html};
 use memgauge_analysis::Heat;
 use memgauge_analysis::explore::{Axis, Flame, Scene, SegmentMap, Stacking};
-use memgauge_policy::size::format;
+use memgauge_units::size::format;
 
 const WIDTH: usize = 1000;
 const GUTTER: usize = 60;

@@ -5,7 +5,7 @@ mod protos;
 use std::io::{self, Write};
 
 use memgauge_analysis::explore::{Axis, Explorer, Scene, Stacking};
-use memgauge_policy::size;
+use memgauge_units::size;
 use prost::Message;
 use protos::{Argument, Counter, Event, Packet, Process, Trace, Track};
 

@@ -4,9 +4,9 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use memgauge_policy::size::MIN_CAP;
 use memgauge_trace::capture::{Amendment, Header, Position, Status};
 use memgauge_trace::{Exit, FileIdentity, Metadata, Rank};
+use memgauge_units::size::MIN_CAP;
 
 use super::drain::Opened;
 use super::guarded::Guarded;

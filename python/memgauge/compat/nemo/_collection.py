@@ -7,9 +7,9 @@ import time
 from typing import Any
 
 from memgauge import _arguments
+from memgauge._adapters.lightning_support import Callback
 from memgauge._gc.owner import must_wait, owner
 from memgauge._guard import harmless
-from memgauge._lightning import Callback
 from memgauge.compat._log import log
 
 

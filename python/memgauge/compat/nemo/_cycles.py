@@ -7,7 +7,7 @@ from pathlib import Path
 
 from memgauge import _native
 from memgauge._guard import harmless
-from memgauge._recorder import recorder
+from memgauge._record.recorder import recorder
 from memgauge.compat._log import log
 
 

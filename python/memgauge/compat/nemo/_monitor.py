@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from memgauge import _arguments, _native, _ranks
+from memgauge import _arguments, _native
+from memgauge._adapters import collectives
+from memgauge._adapters.lightning_support import Callback
 from memgauge._guard import harmless
-from memgauge._lightning import Callback
 from memgauge.compat._meter import Meter
 
 
@@ -46,7 +47,7 @@ class MemoryMonitor(Callback):
         metrics, interval = readings.metrics(), self.dist_aggregate_batch_interval
         if interval and batch_idx % interval == 0:
             with harmless("aggregate the metrics over ranks"):
-                metrics.update(_ranks.aggregate(readings, with_ranks=False))
+                metrics.update(collectives.aggregate(readings, with_ranks=False))
         self._log(pl_module, metrics)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
@@ -86,6 +87,6 @@ def reduce_value(value: float | torch.Tensor, reduce_op: str = "mean") -> float:
         mine = struct.pack("qqd", True, number, 0)
     else:
         mine = struct.pack("qqd", False, 0, number)
-    sent = struct.iter_unpack("qqd", _ranks.gather(mine))
+    sent = struct.iter_unpack("qqd", collectives.gather(mine))
     values = [whole if is_whole else real for is_whole, whole, real in sent]
     return math.nan if any(map(math.isnan, values)) else _OPERATIONS[reduce_op](values)

@@ -10,10 +10,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from memgauge import _arguments, _native, _torch
+from memgauge import _arguments, _native
+from memgauge._adapters import pytorch
+from memgauge._adapters.lightning_support import Callback
 from memgauge._guard import harmless
-from memgauge._history import History, Why
-from memgauge._lightning import Callback
+from memgauge._windows.history import History, Why
 from memgauge.compat._log import log
 from memgauge.compat._meter import Meter
 from memgauge.compat.nemo._cycles import CycleReport
@@ -56,7 +57,7 @@ class MemoryProfileCallback(Callback):
 
     def enable_on_rank(self) -> bool:
         """Whether this rank records."""
-        return not self.ranks or _torch.rank() in self.ranks
+        return not self.ranks or pytorch.rank() in self.ranks
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._meter.start()
@@ -71,14 +72,16 @@ class MemoryProfileCallback(Callback):
         with harmless("record the memory history"):
             # The rank is taken now, as the process group may be gone by the end.
             path = (
-                _arguments.folder("dir", self.dir) / f"memory_snapshot-rank{_torch.rank()}.pickle"
+                _arguments.folder("dir", self.dir) / f"memory_snapshot-rank{pytorch.rank()}.pickle"
             )
             written: list[Why] = []
             self._history = History(
                 _MAX_EVENTS, False, lambda why: self._dump(path, why, written), self.warn_cycles
             )
             if self.warn_cycles:
-                self._cycles = CycleReport(path.with_name(f"memory_cycles-rank{_torch.rank()}.txt"))
+                self._cycles = CycleReport(
+                    path.with_name(f"memory_cycles-rank{pytorch.rank()}.txt")
+                )
 
     def _dump(self, path: Path, why: Why, written: list[Why]) -> None:
         if not written:
@@ -99,7 +102,7 @@ class MemoryProfileCallback(Callback):
         with harmless("read the allocator's statistics"):
             allocated, reserved = (it / 2**30 for it in self._meter.allocated_and_peak_reserved())
             log(
-                f"Rank {_torch.rank()} ends with {allocated:.3f} GiB allocated, after a peak of "
+                f"Rank {pytorch.rank()} ends with {allocated:.3f} GiB allocated, after a peak of "
                 f"{reserved:.3f} GiB reserved."
             )
         self._stop(lambda history: history.finish())

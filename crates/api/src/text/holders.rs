@@ -1,0 +1,173 @@
+//! The table of who holds the memory.
+
+use memgauge_analysis::{Attribution, Holder, Kind, Site};
+use memgauge_units::size;
+use textwrap::core::display_width;
+
+use super::layout::{ACCENT, BOLD, DIM, WIDTH, clean, clip, counted, number, paint, table};
+
+/// How many sites are shown of a module, a kind or a phase.
+const GROUP_SITES: usize = 3;
+
+/// The first `limit` holders, then one row for the rest, which are each called `noun`.
+///
+/// The short form, without blocks, counts the tiniest among the rest.
+pub fn holders(all: &[Holder], limit: usize, noun: &str, with_blocks: bool) -> String {
+    let (total, gateway) = (sum(all, |it| it.bytes), gateway(all));
+    let telling = all.iter().filter(|it| with_blocks || it.bytes >= total / 10_000).count();
+    let count = limit.min(telling.max(1));
+    // A row for the rest would take the place of the one holder that it stands for.
+    let (shown, rest) = all.split_at(if all.len() <= count + 1 { all.len() } else { count });
+    let inner_rows: Vec<_> = shown.iter().map(|it| inner(it, total, limit, gateway)).collect();
+    let files: Vec<_> = shown
+        .iter()
+        .chain(inner_rows.iter().flatten().copied())
+        .filter_map(|it| Some(it.site.as_ref()?.file.as_str()))
+        .collect();
+    let figures = |bytes: u64, blocks: u64| {
+        let share = bytes as f64 / total.max(1) as f64 * 100.0;
+        let share = if share < 0.5 { "<1%".to_owned() } else { format!("{share:.0}%") };
+        let blocks = with_blocks.then(|| paint(DIM, &counted(blocks, "block")));
+        [size::format(bytes), paint(DIM, &share)].into_iter().chain(blocks).collect::<Vec<_>>()
+    };
+
+    let row = |holder: &Holder, inner: bool| {
+        let mut row = figures(holder.bytes, holder.blocks);
+        let kind = holder.kind.filter(|&it| it != Kind::BeforeRecording).map_or("", Kind::name);
+        let mostly = if holder.mixed && !kind.is_empty() { "mostly " } else { "" };
+        let kind = format!("{mostly}{}", kind.replace('_', " "));
+        match (&holder.site, &holder.name) {
+            (Some(site), _) => row.extend([
+                kind,
+                marked(&place(site, &files), inner),
+                site.code.clone().or(site.function.clone()).unwrap_or_default(),
+            ]),
+            (_, Some(name)) => row.push(paint(BOLD, &clip(&group_name(name), 60))),
+            _ if !kind.is_empty() => {
+                row.extend([kind, paint(DIM, explanation(holder.attribution))])
+            }
+            _ => row.push(paint(DIM, explanation(holder.attribution))),
+        }
+        row
+    };
+    let mut rows = Vec::new();
+    for (holder, inner) in shown.iter().zip(&inner_rows) {
+        rows.push(row(holder, false));
+        rows.extend(inner.iter().map(|it| row(it, true)));
+    }
+    // The line of code gets whatever room the other columns leave.
+    let code = if with_blocks { 5 } else { 4 };
+    let width = |column: usize| {
+        rows.iter()
+            .filter(|row| row.len() > code)
+            .map(|row: &Vec<String>| display_width(&row[column]))
+            .max()
+    };
+    let room =
+        WIDTH.saturating_sub((0..code).filter_map(width).sum::<usize>() + 2 * code + 2).max(30);
+    for cell in rows.iter_mut().filter_map(|row| row.get_mut(code)) {
+        *cell = paint(DIM, &clip(cell, room));
+    }
+    if !rest.is_empty() {
+        let mut row = figures(sum(rest, |it| it.bytes), sum(rest, |it| it.blocks));
+        row.push(paint(DIM, &format!("{} other {noun}s", number(rest.len() as u64))));
+        rows.push(row);
+    }
+    let caller = gateway.map(|site| {
+        let text = format!("The library lines were reached from {}.", place(site, &files));
+        format!("  {}\n", paint(DIM, &text))
+    });
+    table(rows, if with_blocks { &[0, 1, 2] } else { &[0, 1] }) + &caller.unwrap_or_default()
+}
+
+/// The site, like `trainer.train()`, through which several groups got most of the memory.
+fn gateway(groups: &[Holder]) -> Option<&Site> {
+    let leaders =
+        || groups.iter().filter(|it| it.name.is_some()).filter_map(|it| it.inside.first());
+    let site = leaders().next()?.site.as_ref()?;
+    let led: Vec<_> =
+        leaders().filter(|it| it.site.as_ref() == Some(site) && !it.inside.is_empty()).collect();
+    let bytes = led.iter().map(|it| it.bytes).fold(0, u64::saturating_add);
+    (led.len() > 2 && bytes > sum(groups, |it| it.bytes) / 2).then_some(site)
+}
+
+/// The rows below a holder's own.
+fn inner<'a>(
+    holder: &'a Holder,
+    total: u64,
+    limit: usize,
+    gateway: Option<&Site>,
+) -> Vec<&'a Holder> {
+    let shares = holder.inside.iter().flat_map(|it| {
+        let leads_on = gateway.is_some() && it.site.as_ref() == gateway && !it.inside.is_empty();
+        if leads_on { &it.inside[..] } else { std::slice::from_ref(it) }
+    });
+    let count = match holder.name {
+        Some(_) if holder.bytes > total / 50 && shares.clone().any(|it| it.site.is_some()) => {
+            GROUP_SITES
+        }
+        // One line that holds most of the memory tells little by itself.
+        None if holder.bytes > total / 2 && holder.inside.len() > 1 => limit.saturating_sub(3),
+        _ => 0,
+    };
+    shares.filter(|it| it.bytes >= holder.bytes / 1000).take(count).collect()
+}
+
+/// A place, as a row of its own or as one inside another.
+pub fn marked(place: &str, inner: bool) -> String {
+    if inner { format!("└ {}", paint(DIM, place)) } else { paint(ACCENT, place) }
+}
+
+/// A module's name is the user's own, and stays as it is.
+fn group_name(name: &str) -> String {
+    let ours = [Kind::OptimizerState.name(), Kind::BeforeRecording.name(), "no_module"];
+    if ours.contains(&name) { name.replace('_', " ") } else { name.to_owned() }
+}
+
+fn sum(holders: &[Holder], of: fn(&Holder) -> u64) -> u64 {
+    holders.iter().map(of).fold(0, u64::saturating_add)
+}
+
+fn explanation(attribution: Attribution) -> &'static str {
+    match attribution {
+        Attribution::BeforeHistory => "allocated before recording, or before its oldest event",
+        Attribution::Unlisted => "small blocks that the size cap left unlisted",
+        _ => "no Python stack (on a GPU, mostly the backward pass)",
+    }
+}
+
+/// `model.py:141`, with as many folders as it takes to tell the file from the `others`.
+pub fn place(site: &Site, others: &[&str]) -> String {
+    const SEPARATORS: [char; 2] = ['/', '\\'];
+    let file = site.file.as_str();
+    let mut tails = file.rmatch_indices(SEPARATORS).map(|(at, _)| &file[at..]);
+    let telling = |tail: &&str| {
+        !matches!(&tail[1..], "__init__.py" | "__main__.py")
+            && others.iter().all(|other| *other == file || !other.ends_with(tail))
+    };
+    let short = tails.find(telling).map_or(file, |tail| &tail[1..]);
+    let skipped = short.chars().count().saturating_sub(60);
+    let short: String = "…".chars().take(skipped).chain(short.chars().skip(skipped)).collect();
+    match site.line {
+        Some(line) => format!("{}:{line}", clean(&short)),
+        None => clean(&short),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_keeps_only_the_folders_that_tell_it_apart() {
+        let files =
+            ["/w/a/model.py", "/w/b/model.py", r"D:\w\train.py", "/w/nets/__init__.py", "x.py"];
+        let shown = files.map(|file| {
+            place(&Site { file: file.into(), line: Some(3), function: None, code: None }, &files)
+        });
+        assert_eq!(
+            shown,
+            ["a/model.py:3", "b/model.py:3", "train.py:3", "nets/__init__.py:3", "x.py:3"]
+        );
+    }
+}

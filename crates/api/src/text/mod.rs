@@ -1,0 +1,56 @@
+//! Answers as text. It carries colour codes, which are taken out unless it goes to a terminal.
+
+mod compare;
+mod findings;
+mod holders;
+mod layout;
+mod leaks;
+mod ranks;
+mod report;
+mod tune;
+
+use std::path::PathBuf;
+
+pub use compare::{NOTHING_TO_COMPARE, check, diff};
+pub use layout::clean;
+use layout::{BAD, BOLD, DIM, GOOD, paint, table};
+pub use leaks::leaks;
+use memgauge_analysis::Run;
+pub use report::{peak, report};
+pub use tune::tune;
+
+/// `text` without its colour codes.
+pub fn plain(text: &str) -> String {
+    anstream::adapter::strip_str(text).to_string()
+}
+
+/// An error message, as a line for standard error.
+pub fn error(message: &str) -> String {
+    format!("memgauge: {} {}", paint(BAD, "error:"), clean(message))
+}
+
+/// The command to try after `report`.
+pub fn next_step(run: &Run, paths: &[PathBuf]) -> String {
+    let ([path], Some(worst)) = (paths, run.worst()) else { return String::new() };
+    let mut path = clean(&path.to_string_lossy());
+    if !path.chars().all(|c| c.is_alphanumeric() || "/._-+=:,@".contains(c)) {
+        path = format!("'{}'", path.replace('\'', r"'\''"));
+    }
+    let has_advice =
+        run.devices().nth(worst).is_some_and(|it| it.advice.iter().any(|it| it.setting.is_some()));
+    let command = match run.leaks().leaks.len() {
+        2.. => "leaks",
+        _ if has_advice => "tune",
+        _ => "view",
+    };
+    format!("\n{} memgauge {command} {path}\n", paint(DIM, "Next:"))
+}
+
+/// The text of `memgauge doctor`. Each check has whether it passed, its name and its detail.
+pub fn doctor<'a>(checks: impl Iterator<Item = (bool, &'a str, &'a str)>) -> String {
+    let rows = checks.map(|(ok, name, detail)| {
+        let mark = if ok { paint(GOOD, "ok") } else { paint(BAD, "no") };
+        vec![mark, paint(BOLD, &clean(&name.replace('_', " "))), clean(detail)]
+    });
+    table(rows.collect(), &[])
+}

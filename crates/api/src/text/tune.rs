@@ -1,0 +1,66 @@
+//! `tune`.
+
+use memgauge_analysis::{Candidate, Tune};
+use memgauge_units::size::format;
+
+use super::findings::notes;
+use super::layout::{
+    ACCENT, BAD, BOLD, DIM, GOOD, clean, counted, join, number, paint, paragraph, table,
+};
+
+/// The text of `memgauge tune`. It ends with the line to paste.
+pub fn tune(tune: &Tune) -> String {
+    let recorded = &tune.recorded;
+    let requests = counted(recorded.requests, "request");
+    let fidelity = match recorded.exact {
+        true => format!(
+            "Under the recorded settings, the replay matches all {requests} and every segment."
+        ),
+        false => format!(
+            "Under the recorded settings, the replay places {:.1}% of {requests} as they were, and reserves {} where the job reserved {}.",
+            (recorded.same_placements as f64 / recorded.requests.max(1) as f64 * 1000.0).floor()
+                / 10.0,
+            format(recorded.replayed_reserved_bytes),
+            format(recorded.peak_reserved_bytes),
+        ),
+    };
+    let limit =
+        tune.limit_bytes.map_or("no limit".into(), |it| format!("a limit of {}", format(it)));
+    let frame = format!(
+        "Tensors peak at {}, and the allocator has {limit}.",
+        format(tune.peak_requested_bytes)
+    );
+
+    let row = |(place, it): (usize, &Candidate)| {
+        let setting =
+            if it.setting.is_empty() { "the defaults".to_owned() } else { clean(&it.setting) };
+        vec![
+            if it.oom { paint(BAD, "out of memory") } else { format(it.peak_reserved_bytes) },
+            number(it.retries),
+            number(it.driver_calls),
+            it.smallest_capacity_bytes.map(format).unwrap_or_default(),
+            match place {
+                0 => format!("{setting} {}", paint(DIM, "(as recorded)")),
+                _ if tune.best.as_ref() == Some(&it.setting) => paint(GOOD.bold(), &setting),
+                _ => setting,
+            },
+        ]
+    };
+    let heading = ["reserved", "retries", "driver calls", "smallest device", "setting"];
+    let mut rows = vec![heading.map(|it| paint(DIM, it)).to_vec()];
+    rows.extend(tune.candidates.iter().enumerate().map(row));
+    let line = tune.best.as_ref().map(|setting| match clean(setting) {
+        setting if setting.is_empty() => format!("unset {}", tune.variable),
+        setting if setting.contains(['[', '>', ' ']) => {
+            format!("export {}='{setting}'", tune.variable)
+        }
+        setting => format!("export {}={setting}", tune.variable),
+    });
+    join([
+        paragraph(&format!("{fidelity} {frame}")),
+        table(rows, &[0, 1, 2, 3]),
+        notes(&tune.notes),
+        paragraph(&paint(BOLD, &clean(&tune.message))),
+        line.map(|it| paint(ACCENT, &it) + "\n").unwrap_or_default(),
+    ])
+}

@@ -1,0 +1,103 @@
+//! `memgauge run` and `memgauge dry-run`: launches the job, and prints its report.
+
+use std::panic::AssertUnwindSafe;
+
+use anyhow::Result;
+use memgauge_analysis::Outcome;
+use memgauge_api::text;
+use memgauge_input::Selection;
+use memgauge_launch::{Ended, Launch, Mechanism, Options, Python, WrittenFiles};
+
+use crate::{complain, load, print, say};
+
+/// How many of a dry run's kept files the report names.
+const NAMED_FILES: usize = 5;
+
+pub fn run(options: Options, python: &Python) -> Result<u8> {
+    let launch = Launch::prepare(&options, python)?;
+    if let Some(mechanism @ Mechanism::RedirectOnly) = launch.mechanism() {
+        say(&format!("memgauge: warning: {}", describe(mechanism)));
+    }
+    let ended = launch.run()?;
+    let status = ended.status;
+    // A fault in the report must not change how the job is seen to have ended.
+    let outcome = std::panic::catch_unwind(AssertUnwindSafe(|| report(&options, ended)));
+    let reached_step_limit = outcome.is_ok_and(|it| it == Outcome::Stopped);
+    if reached_step_limit && !status.success() {
+        say(&format!("memgauge: after its last step, the job ended with {status}"));
+    } else if status.code().is_none() {
+        say(&format!("memgauge: the job ended with {status}"));
+    } else if options.simulation.is_none()
+        && options.steps.is_some()
+        && status.success()
+        && !reached_step_limit
+    {
+        say("memgauge: the job ended by itself, before it had taken that many steps");
+    }
+    Ok(if reached_step_limit { 0 } else { memgauge_launch::exit_like(status) })
+}
+
+/// Prints the report of a launch, and gives its outcome.
+fn report(options: &Options, Ended { id, status, written }: Ended) -> Outcome {
+    let folder = &options.out;
+    let written = written.transpose().unwrap_or_else(|error| {
+        say(&text::error(&format!("cannot save the job's files in {}: {error}", folder.display())));
+        None
+    });
+    let about_files = written.as_ref().and_then(note);
+    let selection = Selection::of_launch(folder, &id);
+    if selection.is_empty() {
+        let why = ". The job made no tensor, ran Python with -I, -E or -S, or could not write its capture.";
+        say(&format!("memgauge: nothing was recorded{}", if status.success() { why } else { "" }));
+        about_files.inspect(|it| say(&format!("memgauge: {}", text::clean(it))));
+        return Outcome::Unknown;
+    }
+    let mut run = load::with_progress(selection);
+    run.earlier.clear();
+    run.launch_notes.extend(about_files);
+    let text = format!("\n{}{}", text::report(&run), text::next_step(&run, &[folder.into()]));
+    if !run.is_empty()
+        && let Err(error) = print(&text)
+    {
+        say(&text::error(&format!("{error:#}")));
+    }
+    complain(&run);
+    if options.simulation.is_some() && status.success() && !run.devices().any(|it| it.simulated) {
+        say("memgauge: there is no verdict, as the job put nothing on the GPU");
+    }
+    run.end.outcome
+}
+
+/// `None` if the job wrote no file.
+fn note(WrittenFiles { folder, kept: files, dropped }: &WrittenFiles) -> Option<String> {
+    let mut note = "The job wrote to a private copy of your files.".to_owned();
+    if !files.is_empty() {
+        let mut names: Vec<_> =
+            files.iter().take(NAMED_FILES).map(|it| it.display().to_string()).collect();
+        names.extend(
+            (files.len() > NAMED_FILES).then(|| format!("{} more", files.len() - NAMED_FILES)),
+        );
+        note +=
+            &format!(" Its small files are kept in {}: {}.", folder.display(), names.join(", "));
+    }
+    if *dropped > 0 {
+        note += &format!(" Files that were too large or too many to keep: {dropped}.");
+    }
+    (!files.is_empty() || *dropped > 0).then_some(note)
+}
+
+/// What a mechanism does for the user's files.
+pub fn describe(mechanism: Mechanism) -> &'static str {
+    match mechanism {
+        Mechanism::Overlay => "an overlay mount gives a dry run a private copy of your files",
+        Mechanism::Landlock => {
+            "a dry run's writes are redirected to a private copy, and Landlock refuses any others"
+        }
+        Mechanism::RedirectOnly => {
+            "this system allows neither an overlay mount nor Landlock, so the kernel does not protect \
+             your files from a dry run. Writes through the C library are still redirected to a \
+             private copy, but a static program or one that clears its environment can change real \
+             files"
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! Finds the reference cycles that hold tensors, and decides when to look for them.
+
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+
+use memgauge_trace::MIN_CYCLE_BYTES;
+use petgraph::Direction::{self, Incoming, Outgoing};
+use petgraph::algo::kosaraju_scc;
+use petgraph::graph::{DiGraph, NodeIndex};
+
+/// All looks together may pause the job for about this long.
+const ALLOWANCE_US: u64 = 2_000_000;
+
+/// The garbage may fall to one collection in many. So many are looked at for each piece of evidence.
+const LOOKS: u32 = 256;
+
+/// Decides which collections get a close look. None does until some have freed tensors.
+#[derive(Debug, Clone, Default)]
+pub struct Watch {
+    freed: u64,
+    /// The youngest generation whose collection has freed tensors.
+    generation: Option<u8>,
+    looks: u32,
+    spent_us: u64,
+}
+
+impl Watch {
+    /// A collection of `generation` has freed `bytes` of tensors.
+    pub fn note_freed(&mut self, generation: u8, bytes: u64) {
+        self.freed = self.freed.saturating_add(bytes);
+        if bytes > 0 && self.freed >= MIN_CYCLE_BYTES {
+            self.generation = Some(self.generation.map_or(generation, |it| it.min(generation)));
+            self.looks = LOOKS;
+        }
+    }
+
+    /// Whether to look before a collection of `generation`.
+    pub fn wants_look(&self, generation: u8) -> bool {
+        self.looks > 0 && self.spent_us < ALLOWANCE_US && Some(generation) >= self.generation
+    }
+
+    /// A look took `elapsed_us`.
+    pub fn note_look(&mut self, elapsed_us: u64) {
+        (self.looks, self.spent_us) = (self.looks.saturating_sub(1), self.spent_us + elapsed_us);
+    }
+
+    /// A loop has been found, which is all that we wanted.
+    pub fn finish(&mut self) {
+        self.spent_us = ALLOWANCE_US;
+    }
+}
+
+/// Objects by number, with the references among them.
+#[derive(Debug, Default)]
+pub struct Heap {
+    counts: Vec<i64>,
+    /// Where each one's referents end in `referents`.
+    ends: Vec<usize>,
+    referents: Vec<u32>,
+}
+
+impl Heap {
+    /// Adds the next object: its count of references, and the objects that it refers to.
+    pub fn push(&mut self, count: i64, referents: impl IntoIterator<Item = u32>) {
+        self.counts.push(count);
+        self.referents.extend(referents);
+        self.ends.push(self.referents.len());
+    }
+
+    fn referents(&self, object: usize) -> impl Iterator<Item = usize> {
+        let start = object.checked_sub(1).map_or(0, |before| self.ends[before]);
+        self.referents[start..self.ends[object]].iter().map(|&it| it as usize)
+    }
+
+    /// What the collector is about to free: all that no reference from outside leads to.
+    pub fn garbage(&self) -> Garbage {
+        let mut outside = self.counts.clone();
+        self.referents.iter().for_each(|&it| outside[it as usize] -= 1);
+        let mut alive: Vec<_> = outside.iter().map(|&it| it > 0).collect();
+        let mut reached: Vec<_> = (0..alive.len()).filter(|&it| alive[it]).collect();
+        while let Some(object) = reached.pop() {
+            reached.extend(
+                self.referents(object).filter(|&it| !std::mem::replace(&mut alive[it], true)),
+            );
+        }
+        let objects: Vec<_> = (0..alive.len()).filter(|&it| !alive[it]).collect();
+        let mut graph = DiGraph::new();
+        objects.iter().for_each(|_| _ = graph.add_node(()));
+        for (from, &object) in objects.iter().enumerate() {
+            for to in self.referents(object).filter_map(|it| objects.binary_search(&it).ok()) {
+                graph.add_edge(NodeIndex::new(from), NodeIndex::new(to), ());
+            }
+        }
+        Garbage { objects, graph }
+    }
+}
+
+/// Objects that only cycles keep alive. Its methods number them by their place in `objects`.
+#[derive(Debug)]
+pub struct Garbage {
+    /// Their numbers in the heap, ascending.
+    pub objects: Vec<usize>,
+    graph: DiGraph<(), ()>,
+}
+
+/// One cycle, and the tensors that hang on it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Loop {
+    /// Each refers to the next, and the last to the first.
+    pub ring: Vec<usize>,
+    /// The way from the ring's first object, which it leaves out, to the largest tensor.
+    pub tail: Vec<usize>,
+    /// Every tensor.
+    pub tensors: Vec<usize>,
+    /// Their sum.
+    pub bytes: u64,
+}
+
+impl Garbage {
+    /// The loops that hold `tensors`, which come with their sizes. At most `limit`, largest first.
+    pub fn loops(&self, mut tensors: Vec<(usize, u64)>, limit: usize) -> Vec<Loop> {
+        // The objects that are on some cycle, each with a number for its knot of cycles.
+        let mut knots = vec![None; self.objects.len()];
+        for (number, knot) in kosaraju_scc(&self.graph).iter().enumerate() {
+            if knot.len() > 1 || self.graph.contains_edge(knot[0], knot[0]) {
+                knot.iter().for_each(|it| knots[it.index()] = Some(number));
+            }
+        }
+        let on_cycles = (0..knots.len()).filter(|&it| knots[it].is_some());
+        let holders = self.search(on_cycles, Outgoing);
+
+        tensors.sort_by_key(|&(tensor, bytes)| (Reverse(bytes), tensor));
+        let mut by_knot = std::collections::BTreeMap::<_, Loop>::new();
+        for (tensor, bytes) in tensors {
+            let mut tail = way_back(&holders, tensor);
+            let Some(first) = tail.pop() else { continue };
+            tail.reverse();
+            let new = Loop { ring: vec![first], tail, tensors: Vec::new(), bytes: 0 };
+            let found = by_knot.entry(knots[first]).or_insert(new);
+            found.tensors.push(tensor);
+            found.bytes = found.bytes.saturating_add(bytes);
+        }
+        let mut loops: Vec<_> = by_knot.into_values().collect();
+        loops.sort_by_key(|it| Reverse(it.bytes));
+        loops.truncate(limit);
+        loops.iter_mut().for_each(|it| it.ring = self.shortest_ring(it.ring[0]));
+        loops
+    }
+
+    fn shortest_ring(&self, first: usize) -> Vec<usize> {
+        let towards_first = self.search([first], Incoming);
+        let next = self.graph.neighbors(NodeIndex::new(first));
+        let ways = next.map(|it| way_back(&towards_first, it.index())).filter(|it| !it.is_empty());
+        let mut ring = ways.min_by_key(Vec::len).unwrap_or(vec![first]);
+        ring.rotate_right(1);
+        ring
+    }
+
+    /// Breadth first. For each object reached, the one that it was reached from; a start has itself.
+    fn search(
+        &self,
+        starts: impl IntoIterator<Item = usize>,
+        way: Direction,
+    ) -> Vec<Option<usize>> {
+        let (mut from, mut queue) = (vec![None; self.objects.len()], VecDeque::from_iter(starts));
+        queue.iter().for_each(|&it| from[it] = Some(it));
+        while let Some(object) = queue.pop_front() {
+            for next in self.graph.neighbors_directed(NodeIndex::new(object), way) {
+                if from[next.index()].is_none() {
+                    from[next.index()] = Some(object);
+                    queue.push_back(next.index());
+                }
+            }
+        }
+        from
+    }
+}
+
+/// From `object` to the start of a search, both included. Empty if the search did not reach it.
+fn way_back(from: &[Option<usize>], object: usize) -> Vec<usize> {
+    let first = from[object].map(|_| object);
+    std::iter::successors(first, |&it| from[it].filter(|&before| before != it)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tensor_is_traced_to_the_shortest_ring_that_holds_it() {
+        // 0 is held from outside and keeps the ring 1-2 alive. 3-4 and 3-5-6 are dead rings, which
+        // hold the tensor 8 through 7. 9 refers to itself, and holds the tensor 10.
+        let referents: [&[u32]; 11] =
+            [&[1], &[2], &[1], &[5, 4, 7, 1], &[3], &[6], &[3], &[8], &[], &[9, 10], &[]];
+        let mut heap = Heap::default();
+        for (object, own) in (0..).zip(referents) {
+            let inside = referents.iter().filter(|it| it.contains(&object)).count();
+            heap.push(inside as i64 + i64::from(object == 0), own.iter().copied());
+        }
+        let garbage = heap.garbage();
+        assert_eq!(garbage.objects, [3, 4, 5, 6, 7, 8, 9, 10]);
+        let loops = garbage.loops(vec![(7, 1), (5, 20)], 9);
+        let large = Loop { ring: vec![0, 1], tail: vec![4, 5], tensors: vec![5], bytes: 20 };
+        assert_eq!(
+            loops,
+            [large, Loop { ring: vec![6], tail: vec![7], tensors: vec![7], bytes: 1 }]
+        );
+    }
+
+    #[test]
+    fn looks_need_evidence_and_come_to_an_end() {
+        let mut watch = Watch::default();
+        watch.note_freed(0, 100);
+        assert!(!watch.wants_look(2));
+        watch.note_freed(1, MIN_CYCLE_BYTES);
+        assert_eq!([0, 1, 2].map(|it| watch.wants_look(it)), [false, true, true]);
+        (0..LOOKS).for_each(|_| watch.note_look(1));
+        assert!(!watch.wants_look(2));
+        watch.note_freed(2, 1);
+        assert!(watch.wants_look(1));
+        watch.note_look(ALLOWANCE_US);
+        watch.note_freed(2, 1);
+        assert!(!watch.wants_look(2));
+    }
+}

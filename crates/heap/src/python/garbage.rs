@@ -1,0 +1,37 @@
+//! Finds the objects that the next collection will free.
+
+use foldhash::HashMap;
+use pyo3::prelude::*;
+use pyo3::types::PyList;
+
+use super::referents::Referents;
+use crate::cycles::{Garbage, Heap};
+
+/// Works out what a collection of `generation` will free, as the collector does, and changes nothing.
+///
+/// No Python code runs while we hold every object: a thread that is building a tuple would fail.
+pub fn find_garbage<'py>(
+    gc: &Bound<'py, PyModule>,
+    generation: u8,
+) -> PyResult<(Garbage, Vec<Bound<'py, PyAny>>)> {
+    let py = gc.py();
+    let (count_of, referents) = (py.import("sys")?.getattr("getrefcount")?, Referents::new(gc)?);
+    let mut objects = Vec::new();
+    // The youngest first, before any list of ours is in it.
+    for generation in 0..=generation {
+        objects
+            .extend(gc.call_method1("get_objects", (generation,))?.cast_into::<PyList>()?.iter());
+    }
+    let numbers: HashMap<_, _> = objects.iter().map(Bound::as_ptr).zip(0u32..).collect();
+    // What an object counts if only we refer to it.
+    let ours: i64 = count_of.call1((&PyList::empty(py),))?.extract()?;
+    let mut heap = Heap::default();
+    for object in &objects {
+        let count: i64 = count_of.call1((object,))?.extract()?;
+        let held = referents.of(object)?;
+        heap.push(count - ours, held.iter().filter_map(|it| numbers.get(&it.as_ptr()).copied()));
+    }
+    let garbage = heap.garbage();
+    let objects = garbage.objects.iter().map(|&it| objects[it].clone()).collect();
+    Ok((garbage, objects))
+}

@@ -1,0 +1,13 @@
+//! The walks over a live interpreter. They run none of the job's own code.
+
+mod census;
+mod classes;
+mod garbage;
+mod objects;
+mod referents;
+
+pub use census::{Reachable, reachable_from};
+pub use garbage::find_garbage;
+pub use objects::{
+    MAX_FROZEN_BY_PYTHON, frames_of_other_threads, instances_of, locals_of, read_gradients,
+};

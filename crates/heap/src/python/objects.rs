@@ -1,0 +1,134 @@
+//! Looks at Python's objects and threads without disturbing the job's other threads.
+//!
+//! Another thread can run whenever Python code does, and before Python 3.12 any allocation can start
+//! a collection, whose finalizers are Python code. So these functions pause the collector and call
+//! only functions that are written in C.
+
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyTuple, PyType};
+
+use super::classes::Sieve;
+
+/// Python 3.12 starts with a few hundred frozen objects of its own. A job has far more than this.
+pub const MAX_FROZEN_BY_PYTHON: u64 = 5000;
+
+/// A function that uses one of these names may be replacing a gradient.
+const GRADIENT_WRITERS: [&str; 6] =
+    ["grad", "_grad", "run_backward", "reducer", "setattr", "swap_tensors"];
+
+fn with_collector_paused<'py, T>(
+    py: Python<'py>,
+    work: impl FnOnce(&Bound<'py, PyModule>) -> PyResult<T>,
+) -> PyResult<T> {
+    let gc = py.import("gc")?;
+    let was_enabled = gc.call_method0("isenabled")?.is_truthy()?;
+    gc.call_method0("disable")?;
+    let result = work(&gc);
+    if was_enabled {
+        gc.call_method0("enable")?;
+    }
+    result
+}
+
+/// The objects of any of these classes that the collector knows, frozen or not.
+///
+/// In Python, other threads would run while we held its list of all objects, and one that is
+/// building a tuple fails if anyone else refers to that.
+#[pyfunction]
+#[pyo3(signature = (*classes))]
+pub fn instances_of<'py>(
+    py: Python<'py>,
+    classes: Vec<Bound<'py, PyType>>,
+) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    let mut sieve = Sieve::new(py, classes)?;
+    with_collector_paused(py, |gc| {
+        Ok(all_objects(gc)?.iter().filter(|it| sieve.passes(it)).collect())
+    })
+}
+
+/// `gc.get_objects()` leaves out what is frozen. So this thaws the heap, lists it, and freezes the
+/// same objects again. It hides the others from `gc.freeze()`, which would take them too.
+#[allow(unsafe_code)]
+fn all_objects<'py>(gc: &Bound<'py, PyModule>) -> PyResult<Bound<'py, PyList>> {
+    let list = || PyResult::Ok(gc.call_method0("get_objects")?.cast_into::<PyList>()?);
+    let has_frozen = gc.call_method0("get_freeze_count")?.extract::<u64>()? >= MAX_FROZEN_BY_PYTHON;
+    let (freeze, unfrozen) = (gc.getattr("freeze")?, list()?);
+    if !has_frozen {
+        return Ok(unfrozen);
+    }
+    gc.call_method0("unfreeze")?;
+    let all = list();
+    for object in &unfrozen {
+        // SAFETY: the collector listed it, so it is of a type that can be tracked, and it is alive.
+        unsafe { pyo3::ffi::PyObject_GC_UnTrack(object.as_ptr().cast()) };
+    }
+    let frozen = freeze.call0();
+    for object in &unfrozen {
+        if !is_tracked(&object) {
+            // SAFETY: as above. Tracking an object twice is fatal, so that was checked.
+            unsafe { pyo3::ffi::PyObject_GC_Track(object.as_ptr().cast()) };
+        }
+    }
+    frozen.and(all)
+}
+
+/// `gc.is_tracked`, without the cost of a call through Python.
+#[allow(unsafe_code)]
+pub fn is_tracked(object: &Bound<'_, PyAny>) -> bool {
+    // SAFETY: it takes any live object.
+    unsafe { pyo3::ffi::PyObject_GC_IsTracked(object.as_ptr()) != 0 }
+}
+
+/// The frames of every thread but this one, each thread's innermost first.
+///
+/// In Python 3.11, a collection during this walk can deadlock, or free the frame being looked at.
+#[pyfunction]
+pub fn frames_of_other_threads(py: Python<'_>) -> PyResult<Vec<Bound<'_, PyAny>>> {
+    with_collector_paused(py, |_| other_frames(py))
+}
+
+fn other_frames(py: Python<'_>) -> PyResult<Vec<Bound<'_, PyAny>>> {
+    let this_thread = py.import("_thread")?.call_method0("get_ident")?;
+    let by_thread = py.import("sys")?.call_method0("_current_frames")?.cast_into::<PyDict>()?;
+    let mut frames = Vec::new();
+    for (thread, mut frame) in by_thread {
+        while !frame.is_none() && !thread.eq(&this_thread)? {
+            let caller = frame.getattr("f_back")?;
+            frames.push(std::mem::replace(&mut frame, caller));
+        }
+    }
+    Ok(frames)
+}
+
+/// `frame.f_locals`. The frame's own thread must not return from it while the locals are copied.
+#[pyfunction]
+pub fn locals_of<'py>(frame: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    with_collector_paused(frame.py(), |_| frame.getattr("f_locals"))
+}
+
+/// `read(tensor)` for each tensor, or `None` for all if another thread may be replacing a gradient.
+///
+/// `tensor.grad = None` releases the GIL after it has begun to destroy the old gradient, and before
+/// the tensor forgets it. A backward pass replaces gradients with no GIL at all. To read `.grad` then
+/// is to take hold of freed memory. `read` must be PyTorch's own getter, which keeps the GIL, so no
+/// thread can begin either between the check and the last read.
+#[pyfunction]
+pub fn read_gradients<'py>(
+    tensors: Vec<Bound<'py, PyAny>>,
+    read: &Bound<'py, PyAny>,
+) -> PyResult<Vec<Option<Bound<'py, PyAny>>>> {
+    with_collector_paused(read.py(), |_| {
+        // The frames are kept to the end, as dropping one could run a finalizer.
+        let frames = other_frames(read.py())?;
+        for frame in &frames {
+            let names = frame.getattr("f_code")?.getattr("co_names")?.cast_into::<PyTuple>()?;
+            if names
+                .iter()
+                .any(|name| name.extract().is_ok_and(|it| GRADIENT_WRITERS.contains(&it)))
+            {
+                return Ok(vec![None; tensors.len()]);
+            }
+        }
+        Ok(tensors.iter().map(|tensor| read.call1((tensor,)).ok()).collect())
+    })
+}

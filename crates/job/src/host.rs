@@ -1,0 +1,73 @@
+//! Host memory, from `/proc`.
+
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use crate::metrics::Host;
+use procfs::process::{MMapPath, Process, StatM, all_processes};
+use procfs::{Current, FromRead, Meminfo};
+
+use crate::cgroup::{self, Limit};
+
+/// What PyTorch calls a data-loader worker's main thread.
+const WORKER: &str = "pt_data_worker";
+
+/// Brings the limit and what counts against it up to date. That is quick.
+pub fn read_limit(host: &mut Host) {
+    let machine = Meminfo::current().ok().and_then(|it| {
+        Some(Limit { bytes: it.mem_total, used: it.mem_total.saturating_sub(it.mem_available?) })
+    });
+    static FOLDERS: LazyLock<Vec<PathBuf>> =
+        LazyLock::new(|| Process::myself().map(|it| cgroup::folders(&it)).unwrap_or_default());
+    let limits = FOLDERS.iter().filter_map(|it| cgroup::limit(it)).chain(machine);
+    let tightest = limits.min_by_key(|it| it.bytes.saturating_sub(it.used));
+    (host.used, host.limit) = tightest.map(|it| (it.used, it.bytes)).unzip();
+}
+
+/// What the machine could give to a process without swapping.
+pub fn available_bytes() -> Option<u64> {
+    Meminfo::current().ok()?.mem_available
+}
+
+/// Brings the sizes of the processes up to date. That walks all their pages.
+pub fn read_sizes(host: &mut Host) {
+    let Ok(process) = Process::myself() else { return };
+    let workers: Vec<_> = workers(process.pid).iter().filter_map(proportional_size).collect();
+    host.process = proportional_size(&process);
+    (host.workers, host.worker_count) = (Some(workers.iter().sum()), Some(workers.len() as u64));
+}
+
+/// What is resident, less files and shared memory. This is quick enough for every step.
+pub fn private_bytes() -> Option<u64> {
+    let pages = StatM::from_file("/proc/self/statm").ok()?;
+    Some(pages.resident.saturating_sub(pages.shared) * procfs::page_size())
+}
+
+/// The bytes of those `blocks`, each an address and a size, that lie in mapped files.
+pub fn mapped_bytes(blocks: &[(u64, u64)]) -> u64 {
+    let maps = Process::myself().and_then(|it| it.maps()).into_iter().flatten();
+    let files: Vec<_> =
+        maps.filter(|it| matches!(it.pathname, MMapPath::Path(_))).map(|it| it.address).collect();
+    let is_mapped = |at| files.iter().any(|&(start, end)| (start..end).contains(&at));
+    blocks.iter().filter(|it| is_mapped(it.0)).map(|it| it.1).sum()
+}
+
+/// Shared pages count by their share, so the sizes of forked processes can be added up.
+fn proportional_size(process: &Process) -> Option<u64> {
+    let rollup = process.smaps_rollup().ok()?.memory_map_rollup;
+    rollup.0.first()?.extension.map.get("Pss").copied()
+}
+
+/// Its own, directly or through a fork server. Other ranks may be its children too, with theirs.
+fn workers(pid: i32) -> Vec<Process> {
+    let all = all_processes().into_iter().flatten().filter_map(|it| it.ok()?.stat().ok());
+    let all: Vec<_> = all.map(|it| (it.pid, it.ppid, it.comm == WORKER)).collect();
+    let is_fork_server = |pid| {
+        let words = Process::new(pid).and_then(|it| it.cmdline()).unwrap_or_default();
+        words.iter().any(|word| word.contains("multiprocessing.forkserver"))
+    };
+    let children = all.iter().filter(|it| it.1 == pid && !it.2).map(|it| it.0);
+    let parents: Vec<_> = children.filter(|&it| is_fork_server(it)).chain([pid]).collect();
+    let workers = all.iter().filter(|it| it.2 && parents.contains(&it.1));
+    workers.filter_map(|it| Process::new(it.0).ok()).collect()
+}

@@ -1,0 +1,49 @@
+//! What a `Session` decides and samples in the user's job: each step's metrics, windows and their
+//! snapshots, the schedule of Python's collector, and readings of the host and of NVML.
+
+pub mod aggregate;
+#[cfg(target_os = "linux")]
+mod cgroup;
+mod dumps;
+pub mod gc;
+#[cfg_attr(not(target_os = "linux"), path = "host_elsewhere.rs")]
+mod host;
+pub mod metrics;
+mod nvml;
+mod sampler;
+mod step;
+pub mod window;
+
+pub use dumps::{Dumper, Target, save_history, unused_name};
+pub use host::available_bytes as available_host_bytes;
+pub use step::{DeviceFacts, Monitor, Step, lead_device};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::gc::Memory;
+
+/// What the collector's budget is held against.
+pub fn memory() -> Memory {
+    Memory {
+        process: host::private_bytes().unwrap_or(0),
+        tensors: memgauge_recorder::tensor_bytes(),
+    }
+}
+
+/// Has the report say how much of these CPU parameters, by address and size, it cannot see.
+pub fn note_mapped_parameters(blocks: &[(u64, u64)]) {
+    let bytes = host::mapped_bytes(blocks);
+    if bytes > 0 {
+        let note = format!(
+            "{} of parameters on the CPU lay in mapped files, as from_pretrained() leaves them, and \
+             are not counted.",
+            memgauge_units::size::format(bytes),
+        );
+        let key = format!("{}mapped", memgauge_trace::fact::NOTE_PREFIX);
+        memgauge_recorder::set_fact(None, &key, &note);
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

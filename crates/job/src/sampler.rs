@@ -1,0 +1,127 @@
+//! The thread that takes the readings that are too slow for the training thread.
+
+use std::io;
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use crate::metrics::Host;
+use nvml_wrapper::Nvml;
+
+use crate::nvml::{self, Room};
+use crate::{host, lock};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+
+/// Reading a process's share of its pages walks them all. We rest this many times as long,
+/// but less after the first few, so that a short job has some to compare.
+const REST: u32 = 300;
+const MAX_REST: Duration = Duration::from_secs(30);
+
+/// How long the job waits for a first reading, and for the thread to end.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+struct State {
+    host: Option<Host>,
+    /// The GPU to watch: its index and its UUID.
+    wanted: Option<(u8, String)>,
+    /// The GPU that was last asked for, and its reading.
+    gpu: Option<(u8, Option<Room>)>,
+    stop: bool,
+    stopped: bool,
+}
+
+impl State {
+    fn has_tried_gpu(&self) -> bool {
+        self.wanted.as_ref().map(|it| it.0) == self.gpu.map(|it| it.0)
+    }
+}
+
+#[derive(Default)]
+struct Shared {
+    /// Never held across a reading.
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+impl Shared {
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        change(&mut lock(&self.state));
+        self.changed.notify_all();
+    }
+
+    fn wait(&self, at_most: Duration, done: impl Fn(&State) -> bool) {
+        drop(self.changed.wait_timeout_while(lock(&self.state), at_most, |state| !done(state)));
+    }
+}
+
+pub struct Sampler {
+    shared: Arc<Shared>,
+    pid: u32,
+}
+
+impl Sampler {
+    /// Starts the thread, and waits for its first reading of the host.
+    pub fn start() -> io::Result<Self> {
+        let shared = Arc::<Shared>::default();
+        let theirs = shared.clone();
+        memgauge_recorder::spawn_thread(move || {
+            _ = std::panic::catch_unwind(|| sample(&theirs));
+            theirs.change(|state| state.stopped = true);
+        })?;
+        shared.wait(PATIENCE, |state| state.stopped || state.host.is_some());
+        Ok(Self { shared, pid: std::process::id() })
+    }
+
+    pub fn host(&self) -> Host {
+        lock(&self.shared.state).host.unwrap_or_default()
+    }
+
+    /// Turns to this GPU. If it is another than before, waits for its first reading.
+    pub fn watch(&self, index: u8, uuid: &str) {
+        if lock(&self.shared.state).wanted.as_ref().is_none_or(|it| it.0 != index) {
+            self.shared.change(|state| state.wanted = Some((index, uuid.to_owned())));
+            self.shared.wait(PATIENCE, |state| state.stopped || state.has_tried_gpu());
+        }
+    }
+
+    pub fn room(&self, index: u8) -> Option<Room> {
+        lock(&self.shared.state).gpu.filter(|it| it.0 == index)?.1
+    }
+}
+
+impl Drop for Sampler {
+    /// Waits, as the process may be about to unload NVML. In a forked child there is no thread.
+    fn drop(&mut self) {
+        if self.pid == std::process::id() {
+            self.shared.change(|state| state.stop = true);
+            self.shared.wait(PATIENCE, |state| state.stopped);
+        }
+    }
+}
+
+/// Loading it takes a while on a machine with many GPUs, so it is kept for good.
+static NVML: OnceLock<Option<Nvml>> = OnceLock::new();
+
+fn sample(shared: &Shared) {
+    let (mut host, mut sizes_are_due, mut readings) = (Host::default(), Instant::now(), 0);
+    while !lock(&shared.state).stop {
+        let wanted = lock(&shared.state).wanted.clone();
+        if let Some((index, uuid)) = wanted {
+            let nvml = NVML.get_or_init(|| Nvml::init().ok()).as_ref();
+            let room = nvml.and_then(|nvml| nvml::read(nvml, index, &uuid));
+            shared.change(|state| state.gpu = Some((index, room)));
+        }
+        host::read_limit(&mut host);
+        let start = Instant::now();
+        if start >= sizes_are_due {
+            host::read_sizes(&mut host);
+            readings += 1;
+            let rest = start.elapsed() * REST.min(readings * 10);
+            sizes_are_due = start + rest.min(MAX_REST);
+        }
+        shared.change(|state| state.host = Some(host));
+        let interval = INTERVAL.min(Duration::from_millis(100) * readings);
+        shared.wait(interval, |state| state.stop || !state.has_tried_gpu());
+    }
+}

@@ -1,0 +1,136 @@
+//! Gathers the figures of a step, for its capture and for its metrics.
+
+use std::sync::Mutex;
+
+use crate::metrics::{self, ALLOCATOR, Figures, Reading};
+use memgauge_recorder::writer::Stat;
+use memgauge_recorder::{self as recorder, RecordingId};
+use memgauge_trace::{Device, stat};
+
+use crate::lock;
+use crate::nvml::Room;
+use crate::sampler::Sampler;
+
+/// What only PyTorch can tell of an accelerator, and what seldom changes.
+#[derive(Debug, Clone)]
+pub struct DeviceFacts {
+    /// Which one.
+    pub device: Device,
+    /// Its bytes in all.
+    pub capacity: u64,
+    /// The share of them that the job has allowed its allocator.
+    pub fraction: f64,
+    /// The page-locked host memory that PyTorch holds for it.
+    pub pinned: Option<u64>,
+    /// What its allocator holds plus what is free, where NVML does not tell.
+    pub claimable: Option<u64>,
+}
+
+/// A step that has ended.
+#[derive(Debug, Clone)]
+pub struct Step {
+    /// Its number in the recording, if that has counted it.
+    pub number: Option<u64>,
+    /// Its metrics.
+    pub readings: Vec<Reading>,
+}
+
+/// Of a recording's accelerators, the one with the highest peak.
+pub fn lead_device(recording: RecordingId) -> Option<Device> {
+    let accelerators = recorder::standings(recording).into_iter().filter(|it| it.device.caches());
+    accelerators.max_by_key(|it| it.totals.peak.requested).map(|it| it.device)
+}
+
+/// The process's gauges.
+pub struct Monitor {
+    sampler: Option<Sampler>,
+    facts: Mutex<Option<DeviceFacts>>,
+}
+
+impl Monitor {
+    /// Starts the thread for the slow readings, which ends when this is dropped.
+    pub fn start() -> Self {
+        let sampler = Sampler::start().inspect_err(|error| {
+            recorder::warn_once(&format!("cannot watch host memory: {error}; the job goes on"));
+        });
+        Self { sampler: sampler.ok(), facts: Mutex::default() }
+    }
+
+    /// Has NVML read this CUDA device from now on, and tells whether that works.
+    pub fn watch(&self, index: u8, uuid: &str) -> bool {
+        let sampler = self.sampler.as_ref().inspect(|it| it.watch(index, uuid));
+        sampler.is_some_and(|it| it.room(index).is_some())
+    }
+
+    /// Replaces what is known of the accelerator.
+    pub fn describe(&self, facts: DeviceFacts) {
+        *lock(&self.facts) = Some(facts);
+    }
+
+    /// Ends a step in a recording. `allocator` has the statistics of `device`, if that is not the CPU.
+    pub fn step(
+        &self,
+        recording: RecordingId,
+        manual: bool,
+        device: Device,
+        allocator: [Option<i64>; 9],
+    ) -> Step {
+        let mut figures = Figures { allocator, ..self.sampled(device) };
+        let number = recorder::step(recording, manual, |counts| {
+            let peak = counts.peaks.iter().find(|it| it.0 == device).map(|it| it.1);
+            figures.step_peak_requested = peak.map(|it| it.requested);
+            figures.step_peak_reserved = peak.map(|it| it.reserved);
+            figures.gc_pause_us = Some(counts.gc_pause_us);
+            stats(device, &figures)
+        });
+        if !device.caches() && number.is_some() {
+            let cpu = recorder::standings(recording).into_iter().find(|it| it.device == device);
+            let (now, peak) = cpu.map(|it| (it.usage, it.totals.peak)).unwrap_or_default();
+            figures.allocator = ALLOCATOR
+                .map(|(key, _)| metrics::uncached_statistic(key, now.requested, peak.requested));
+        }
+        Step { number, readings: figures.readings(!device.caches()) }
+    }
+
+    fn sampled(&self, device: Device) -> Figures {
+        let host = self.sampler.as_ref().map(Sampler::host).unwrap_or_default();
+        let Some(facts) = lock(&self.facts).clone().filter(|it| it.device == device) else {
+            return Figures { host, ..Figures::default() };
+        };
+        let told = facts.claimable.map(|claimable| Room { claimable, other_processes: None });
+        let room = told.or_else(|| self.sampler.as_ref()?.room(device.index));
+        let allowed = (facts.capacity as f64 * facts.fraction) as u64;
+        Figures {
+            limit: Some(room.map_or(allowed, |it| it.claimable.min(allowed))),
+            outside: room.map(|it| facts.capacity.saturating_sub(it.claimable)),
+            other_processes: room.and_then(|it| it.other_processes),
+            pinned: facts.pinned,
+            host,
+            ..Figures::default()
+        }
+    }
+}
+
+/// What the capture does not have from the recorder's own counts.
+fn stats(device: Device, figures: &Figures) -> Vec<Stat> {
+    let allocator = ALLOCATOR.iter().zip(figures.allocator);
+    let of_device = [
+        (stat::LIMIT, figures.limit),
+        (stat::OUTSIDE, figures.outside),
+        (stat::OTHER_PROCESSES, figures.other_processes),
+    ];
+    let of_process = [
+        (stat::PINNED, figures.pinned),
+        (stat::HOST_PROCESS, figures.host.process),
+        (stat::HOST_WORKERS, figures.host.workers),
+        (stat::WORKERS, figures.host.worker_count),
+        (stat::HOST_USED, figures.host.used),
+        (stat::HOST_LIMIT, figures.host.limit),
+    ];
+    (allocator.map(|(&(key, _), value)| (key, value.and_then(|it| it.try_into().ok()))))
+        .chain(of_device)
+        .map(|(name, value)| (Some(device), name, value))
+        .chain(of_process.map(|(name, value)| (None, name, value)))
+        .filter_map(|(owner, name, value)| Some((owner, name, value?)))
+        .collect()
+}

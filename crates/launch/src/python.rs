@@ -1,0 +1,29 @@
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+/// An interpreter that has memgauge installed.
+#[derive(Debug, Clone)]
+pub struct Python {
+    /// `sys.executable`.
+    pub executable: PathBuf,
+    /// The folder of the `memgauge` package.
+    pub package: PathBuf,
+}
+
+impl Python {
+    /// The interpreter that we are in, or else the one on the `PATH`.
+    pub fn or_find(known: Option<Self>) -> Result<Self> {
+        const ASK: &str =
+            "import sys, memgauge; print(sys.executable); print(memgauge.__path__[0])";
+        known
+            .or_else(|| {
+                let output = Command::new("python3").args(["-c", ASK]).output().ok()?;
+                let text = String::from_utf8(output.stdout).ok()?;
+                let (executable, package) = text.trim_end().split_once('\n')?;
+                Some(Self { executable: executable.trim_end().into(), package: package.into() })
+            })
+            .context("there is no python3 with the memgauge package on the PATH")
+    }
+}

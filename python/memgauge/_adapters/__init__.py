@@ -1,0 +1,1 @@
+"""All that depends on the private parts of torch, on a backend or on a framework."""

@@ -1,0 +1,162 @@
+"""The one adapter for all that differs between accelerators, and between versions of torch."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from memgauge import _native
+from memgauge._adapters import pytorch
+
+KINDS = ("cuda", "xpu", "npu")
+
+Snapshot = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    """A backend of this build. Only `when_initialised` may be used before it is initialised."""
+
+    kind: str
+    module: Any
+
+    @staticmethod
+    def find(kind: str) -> Accelerator | None:
+        """Asks no driver, as even counting devices can spoil a later fork."""
+        built = {
+            "cuda": hasattr(torch._C, "_cuda_getDeviceCount"),
+            "xpu": bool(getattr(torch._C, "_has_xpu", False)),
+            "npu": "torch_npu" in sys.modules,
+        }
+        module = getattr(torch, kind, None) if built[kind] else None
+        return Accelerator(kind, module) if module else None
+
+    @staticmethod
+    def in_use() -> Accelerator | None:
+        """The one that the job has initialised."""
+        found = filter(None, map(Accelerator.find, KINDS))
+        return next((each for each in found if each.module.is_initialized()), None)
+
+    def when_initialised(self, callback: Callable[[], None]) -> None:
+        """Calls back now if the job has initialised the backend, and otherwise when it does."""
+        self.module._lazy_call(callback)
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.kind == "cuda" and not torch.version.hip
+
+    def attach_tracker(self) -> str | None:
+        """Why the allocator cannot be heard natively, or None once it is."""
+        return _native.attach_cuda_tracker()
+
+    def devices(self) -> list[tuple[str, int]]:
+        """The name and the capacity of each. This makes no context on any of them."""
+        properties = map(self.module.get_device_properties, range(self.module.device_count()))
+        return [(each.name, each.total_memory) for each in properties]
+
+    def statistics(self, index: int) -> Any:
+        return self.module.memory_stats_as_nested_dict(index)
+
+    def current_index(self) -> int:
+        return int(self.module.current_device())
+
+    def reset_peaks(self, index: int) -> None:
+        self.module.reset_peak_memory_stats(index)
+
+    def capacity(self, index: int) -> int:
+        return int(self.module.get_device_properties(index).total_memory)
+
+    def uuid(self, index: int) -> str | None:
+        """What NVML knows it by. Older releases of torch do not tell."""
+        uuid = getattr(self.module.get_device_properties(index), "uuid", None)
+        return str(uuid) if self.is_nvidia and uuid else None
+
+    def allowed_fraction(self, index: int) -> float:
+        ask = getattr(self.module, "get_per_process_memory_fraction", None)
+        if not (ask and self.has_history):
+            return 1.0
+        # Some releases leave the device that was asked about as the current one.
+        with self.module.device(index):
+            return float(ask(index))
+
+    def settings_variable(self) -> str:
+        """The variable that the allocator took its settings from, or "" if none is set."""
+        by_priority = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"]
+        if not torch.version.hip:
+            del by_priority[1]
+        return next((name for name in by_priority if name in os.environ), "")
+
+    def shares_host_memory(self, index: int) -> bool:
+        """True on machines like the DGX Spark, where the GPU has no memory of its own."""
+        return bool(getattr(self.module.get_device_properties(index), "is_integrated", False))
+
+    def pinned_bytes(self) -> int | None:
+        statistics: Any = getattr(self.module, "host_memory_stats_as_nested_dict", dict)()
+        # Until 2.9, what is now `allocated` was called `reserved`.
+        held = statistics.get("reserved_bytes") or statistics.get("allocated_bytes")
+        return int(held["current"]) if held else None
+
+    def free_bytes(self, index: int) -> int | None:
+        """This makes a context, so it is only for the job's own thread and its own device."""
+        ask = getattr(self.module, "mem_get_info", None)
+        return int(ask(index)[0]) if ask else None
+
+    def is_capturing_a_graph(self) -> bool:
+        return bool(getattr(self.module, "is_current_stream_capturing", bool)())
+
+    def snapshot(self) -> Snapshot:
+        snapshot: Snapshot = self.module.memory._snapshot()
+        for trace in snapshot["device_traces"]:
+            # An NPU puts three made-up entries in front for each workspace, in every snapshot.
+            while trace and trace[0]["action"] == "workspace_snapshot":
+                del trace[:3]
+        return {key: value for key, value in snapshot.items() if not key.startswith("host_")}
+
+    @property
+    def has_history(self) -> bool:
+        caching = self.kind != "cuda" or self.module.get_allocator_backend() == "native"
+        return caching and hasattr(getattr(self.module, "memory", None), "_record_memory_history")
+
+    def history_is_on(self) -> bool | None:
+        """None where the backend cannot tell."""
+        ask = getattr(torch._C, f"_{self.kind}_isHistoryEnabled", None)
+        return ask() if ask else None
+
+    def restart_history(self, cpp_stacks: bool, max_entries: int) -> None:
+        record = self.module.memory._record_memory_history
+        # An NPU has no such argument, and neither has torch before 2.8.
+        takes_clear = "clear_history" in inspect.signature(record).parameters
+        if not takes_clear:
+            self.stop_history()
+        record(
+            "all",
+            context="alloc",
+            stacks="all" if cpp_stacks else "python",
+            max_entries=max_entries,
+            **({"clear_history": True} if takes_clear else {}),
+        )
+
+    def stop_history(self) -> None:
+        self.module.memory._record_memory_history(None)
+
+    def after_history_change(self, callback: Callable[[], None]) -> list[pytorch.Undo]:
+        """Calls back whenever anyone turns the history on or off."""
+        module = self.module.memory
+        inner = ("_record_memory_history_impl", "_record_memory_history_legacy")
+        names = inner if hasattr(module, inner[0]) else ("_record_memory_history",)
+        return [pytorch.after_call(module.__name__, name, callback) for name in names]
+
+    def on_out_of_memory(self, callback: Callable[[int, int], None]) -> None:
+        """For good, on the thread that failed, before the exception. An XPU has no such hook.
+
+        It is given the device's index, and the most that its allocator was allowed to hold.
+        """
+        native = sys.modules["torch_npu"]._C if self.kind == "npu" else torch._C
+        if attach := getattr(native, f"_{self.kind}_attach_out_of_memory_observer", None):
+            attach(lambda index, _request, allowed, _free: callback(index, allowed))

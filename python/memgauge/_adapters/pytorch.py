@@ -1,0 +1,196 @@
+"""What we use of torch's private parts on any device. `accelerators` has the rest."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch._compile import _disable_dynamo
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from memgauge import _native
+from memgauge._guard import harmless
+
+Undo = Callable[[], None]
+
+VERSION = str(torch.__version__)
+
+
+@contextlib.contextmanager
+def plain_tensors() -> Iterator[None]:
+    """Sets aside the user's modes and subclasses, which should neither see nor alter what we do."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def make_and_free_a_tensor() -> tuple[int, int]:
+    """The address and size of a CPU tensor that has just lived and died."""
+    with plain_tensors():
+        tensor = torch.empty(12_345, dtype=torch.uint8, device="cpu")
+        return tensor.data_ptr(), tensor.numel()
+
+
+@contextlib.contextmanager
+def live_cpu_blocks() -> Iterator[list[tuple[int, int]]]:
+    """The address and size of each CPU storage that Python can reach, kept alive for the block.
+
+    Memory that PyTorch only borrows, from NumPy or a mapped file, is left out, as the hooks leave
+    it out.
+    """
+    with plain_tensors():
+        storages = _reachable_cpu_storages()
+        reference = torch.empty(1, device="cpu").untyped_storage()
+    own = _native.same_allocator(
+        (reference._cdata, reference.data_ptr()),
+        [(storage._cdata, address) for address, storage in storages.items()],
+    )
+    del reference
+    if own is None:
+        own = [not storage.is_shared() for storage in storages.values()]
+    pairs = zip(storages.items(), own, strict=True)
+    yield [(address, storage.nbytes()) for (address, storage), is_own in pairs if is_own]
+
+
+def _reachable_cpu_storages() -> dict[int, Any]:
+    storages = {}
+    tensors = _native.instances_of(torch.Tensor)
+    # A gradient has no Python object until it is asked for.
+    for tensor in [*tensors, *gradients(tensors).values()]:
+        # Sparse, fake and functional tensors have no plain storage, and each says so its own way.
+        with harmless(None):
+            storage = tensor.untyped_storage()
+            if storage.device.type == "cpu" and storage.data_ptr():
+                storages[storage.data_ptr()] = storage
+    return storages
+
+
+_TENSOR_MEMBERS = vars(torch._C.TensorBase)
+# PyTorch's own getters, which no subclass can replace with Python code.
+_get_gradient = _TENSOR_MEMBERS["grad"].__get__
+_is_leaf = _TENSOR_MEMBERS["is_leaf"].__get__
+
+
+def gradients(tensors: list[torch.Tensor], of_this_thread: bool = False) -> dict[int, torch.Tensor]:
+    """The gradients that can safely be read, by the id of their tensor. Call it with plain tensors.
+
+    `of_this_thread` promises that no other thread is working on these tensors.
+    """
+    leaves = [each for each in tensors if _is_leaf(each)]
+    found = (
+        map(_get_gradient, leaves)
+        if of_this_thread
+        else _native.read_gradients(leaves, _get_gradient)
+    )
+    return {id(leaf): it for leaf, it in zip(leaves, found, strict=True) if it is not None}
+
+
+def storages(tensor: torch.Tensor) -> list[tuple[str, int, int, int]]:
+    """The device's type and index, the address and the size of each. Call it with plain tensors."""
+    # A wrapper, like a DTensor, has none of its own.
+    if hasattr(type(tensor), "__tensor_flatten__"):
+        inner = (it for it in _attributes(tensor) if isinstance(it, torch.Tensor))
+        return [storage for each in inner for storage in storages(each)]
+    try:
+        storage = torch.Tensor.untyped_storage(tensor)
+        device = storage.device
+        return [(device.type, device.index or 0, storage.data_ptr(), storage.nbytes())]
+    except RuntimeError:
+        return []
+
+
+def may_be_mapped(tensor: torch.Tensor) -> bool:
+    """A mapped file cannot be resized. Call it with plain tensors."""
+    plain = not hasattr(type(tensor), "__tensor_flatten__")
+    return plain and not torch.Tensor.untyped_storage(tensor).resizable()
+
+
+def _attributes(owner: object) -> Iterator[object]:
+    """Those in its dict and in its slots. None of its own code runs."""
+    yield from list(vars(owner).values())
+    for member in (it for base in type(owner).__mro__ for it in list(vars(base).values())):
+        if isinstance(member, types.MemberDescriptorType):
+            with contextlib.suppress(AttributeError):
+                yield member.__get__(owner)
+
+
+def group_rank() -> tuple[int, int] | None:
+    """The rank and the world size, if there is a process group."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return None
+
+
+def rank() -> int:
+    """From the process group, and until there is one from the launcher."""
+    return (group_rank() or _native.Recording.rank_from_environment() or (0,))[0]
+
+
+def in_loader_worker() -> bool:
+    return torch.utils.data.get_worker_info() is not None
+
+
+def after_optimizer_update(callback: Callable[[torch.optim.Optimizer], None]) -> Undo:
+    """An update that runs inside another, as in a wrapping optimizer, does not count."""
+
+    def hook(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if not _inside_two_updates(sys._getframe()):
+            callback(optimizer)
+
+    # Where the user compiles the optimizer, this must run rather than be traced.
+    return register_optimizer_step_post_hook(_uncompiled(hook)).remove
+
+
+def _inside_two_updates(frame: FrameType | None) -> bool:
+    """Looks at the stack, since a count kept by hooks would go wrong when an update raises."""
+    updates = 0
+    while frame is not None:
+        updates += frame.f_code is _UPDATE_CODE
+        frame = frame.f_back
+    return updates > 1
+
+
+_UPDATE_CODE = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def _uncompiled(function: Callable[..., None]) -> Callable[..., None]:
+    # Unlike `torch.compiler.disable`, this imports the compiler only when it is first called, by
+    # which time an optimizer has done so.
+    wrapped: Callable[..., None] = _disable_dynamo(function)
+    return wrapped
+
+
+def after_group_change(callback: Callable[[], None]) -> Undo:
+    """Calls back when the default process group has been made or destroyed."""
+    return after_call("torch.distributed.distributed_c10d", "_update_default_pg", callback)
+
+
+def after_spawn(callback: Callable[[], None]) -> Undo:
+    """Calls back in a process of `torch.multiprocessing.spawn`, before the user's function."""
+    return after_call("torch.multiprocessing.spawn", "_prctl_pr_set_pdeathsig", callback)
+
+
+def after_call(module_name: str, name: str, callback: Callable[[], None]) -> Undo:
+    """Wraps a small private function, so that no traceback of the user's gains a frame of ours."""
+    module = sys.modules.get(module_name)
+    original = getattr(module, name, None)
+    if original is None:
+        return lambda: None
+
+    @functools.wraps(original)
+    def wrapper(*args: object, **kwargs: object) -> object:
+        result = original(*args, **kwargs)
+        callback()
+        return result
+
+    def undo() -> None:
+        if getattr(module, name) is wrapper:
+            setattr(module, name, original)
+
+    setattr(module, name, wrapper)
+    return undo

@@ -1,0 +1,1 @@
+"""Opens and closes recordings, and feeds them what only Python can tell."""

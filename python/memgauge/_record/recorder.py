@@ -1,0 +1,317 @@
+"""The Python side of the process's one recorder: its recordings, and the hooks that they share."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import json
+import multiprocessing
+import multiprocessing.util
+import os
+import platform
+import sys
+import sysconfig
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch.optim import Optimizer
+
+from memgauge import _native
+from memgauge._adapters import pytorch, training_hooks
+from memgauge._guard import OneThreadAtATime, harmless
+from memgauge._heap import cycles, holders
+from memgauge._heap.labels import Labeller
+from memgauge._record import fork_warning, proofs
+from memgauge._record.device_feeds import Feeds
+from memgauge._record.step_statistics import Gauges
+
+# Where tensors have to be counted, that may take about this share of the job's time.
+_COUNTING_SHARE = 0.02
+
+
+@dataclass(eq=False)
+class Recording:
+    """An open recording. Everyone who asks for a capture in the same folder shares one."""
+
+    handle: _native.Recording
+    # None if it is kept in memory.
+    folder: Path | None = None
+    hears_accelerators: bool = True
+    wants_cycles: bool = False
+    users: int = 0
+    # Each hears the number of every step of a capture, and whether the user marked it.
+    on_step: list[Callable[[int, bool], None]] = field(default_factory=list)
+    has_manual_steps: bool = False
+    holder_search: _native.HolderSearch = field(default_factory=_native.HolderSearch)
+    holder_search_turns: OneThreadAtATime = field(default_factory=OneThreadAtATime)
+
+    def release(self, error: BaseException | None = None) -> None:
+        recorder.release(self, error)
+
+
+class Recorder(training_hooks.Listener):
+    def __init__(self) -> None:
+        self._recordings: list[Recording] = []
+        self._lock = threading.RLock()
+        self._next_count = 0.0
+        self.feeds = Feeds()
+        self._gauges = Gauges(self.feeds)
+        self.gc_listener = _native.GcListener(cycles)
+        self._labeller = Labeller()
+        # The capture of `memgauge run`, and the one session whose steps it takes for its own.
+        self._launched: Recording | None = None
+        self._leader: Recording | None = None
+        # Each is called as the process ends, with its exception, while recordings are still open.
+        self.at_exit: list[Callable[[BaseException | None], None]] = []
+        atexit.register(self._close_all)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget_all)
+        fork_warning.install()
+
+    def open(
+        self,
+        folder: Path,
+        size_cap: int,
+        cpp_stacks: bool,
+        *,
+        launch: str | None = None,
+        rank: tuple[int, int | None] | None = None,
+        fresh: bool = False,
+    ) -> Recording:
+        """With a `launch`, `rank` is taken as given and the file is made only when needed.
+
+        `fresh` says that torch has only just been imported, so there are no tensors to look for.
+        """
+        with self._lock:
+            folder = _native.real_path(folder)
+            recording = next((it for it in self._recordings if it.folder == folder), None)
+            if recording is None:
+                facts = _facts(size_cap, launch or _own_launch())
+                if launch is None:
+                    rank = _native.Recording.rank_from_environment()
+                rank = pytorch.group_rank() or rank
+                with contextlib.ExitStack() as held:
+                    live = [] if fresh else held.enter_context(pytorch.live_cpu_blocks())
+                    handle = _native.Recording(folder, facts, rank, launch is not None, live)
+                recording = self._add(Recording(handle, folder, wants_cycles=True))
+                self.feeds.follow(cpp_stacks)
+                self._labeller.restart()
+            if launch:
+                self._launched = recording
+            recording.users += 1
+            return recording
+
+    def open_in_memory(
+        self, max_events: int, cpp_stacks: bool = False, wants_cycles: bool = False
+    ) -> Recording:
+        """It keeps that many of its latest events. With none, it only counts the CPU's bytes."""
+        with self._lock:
+            if missing := proofs.missing():
+                _native.warn_once(" ".join(missing))
+            with pytorch.live_cpu_blocks() as live:
+                handle = _native.Recording.in_memory(max_events, live)
+            recording = self._add(Recording(handle, None, max_events > 0, wants_cycles, users=1))
+            if recording.hears_accelerators:
+                self.feeds.follow(cpp_stacks, max_events)
+            return recording
+
+    def _add(self, recording: Recording) -> Recording:
+        if recording.wants_cycles:
+            # The new recording has not been told of the cycles found so far.
+            self._remove_gc_listener()
+            self.gc_listener = _native.GcListener(cycles)
+        self._recordings = [*self._recordings, recording]
+        self._hook()
+        return recording
+
+    def is_open(self, recording: Recording) -> bool:
+        """False in a forked child, for those of its parent."""
+        return recording in self._recordings
+
+    def release(self, recording: Recording, error: BaseException | None) -> None:
+        """Closes it if nobody else uses it. `error` is the exception that ends this use."""
+        with self._lock:
+            recording.users -= 1
+            if recording.users <= 0:
+                self.close(recording, _outcome(error), _exit_code(error))
+
+    def close(
+        self,
+        recording: Recording,
+        outcome: _native._Outcome,
+        exit_code: int = 0,
+        ends_process: bool = False,
+    ) -> None:
+        with self._lock:
+            if not self.is_open(recording):
+                return
+            self.catch_up()
+            if recording.folder and recording.handle.has_memory():
+                with harmless("tell parameters from other tensors"):
+                    self._labeller.at_the_end(failed=outcome == "raised")
+            self._recordings = [it for it in self._recordings if it is not recording]
+            if not any(it.hears_accelerators for it in self._recordings):
+                self.feeds.stop()
+            if not any(it.folder for it in self._recordings):
+                self._gauges.stop()
+            self.gc_listener.set_looks(any(it.wants_cycles for it in self._recordings))
+            if not self._recordings:
+                self._unhook()
+        recording.handle.stop(outcome, exit_code, ends_process)
+
+    def catch_up(self, thorough: bool = True) -> None:
+        """Brings in the events that are not heard as they happen."""
+        if proofs.doubt_about_cpu_hooks():
+            with harmless("count tensors"):
+                self._count_tensors(now=thorough)
+        self.feeds.catch_up(thorough)
+
+    def step(self, recording: Recording) -> _native.Readings:
+        """Ends a step that the user marks."""
+        self.catch_up(thorough=False)
+        if not self._labeller.has_optimizer:
+            self._label(optimizer=None)
+        readings = self._end_step(recording, manual=True)
+        if self._launched:
+            if not (self._leader and self.is_open(self._leader)):
+                self._leader = recording
+            if self._leader is recording and self._launched is not recording:
+                self._end_step(self._launched, manual=True)
+        return readings
+
+    def optimizer_updated(self, optimizer: Optimizer) -> None:
+        self.catch_up(thorough=False)
+        self._label(optimizer)
+        # The capture of `memgauge run` comes last, as `--steps` may end the job there.
+        for recording in reversed(self._recordings):
+            if recording.folder and not recording.has_manual_steps:
+                self._end_step(recording, manual=False)
+            elif not recording.folder:
+                recording.handle.step(False)
+
+    def _label(self, optimizer: Optimizer | None) -> None:
+        is_due = self._labeller.is_due(by_optimizer=optimizer is not None)
+        if is_due and any(it.folder for it in self._recordings):
+            with harmless("tell parameters from other tensors"):
+                self._labeller.label_at_an_update(optimizer)
+
+    def _end_step(self, recording: Recording, manual: bool) -> _native.Readings:
+        if not self.is_open(recording):
+            return _native.Readings()
+        recording.has_manual_steps = manual
+        number, readings = self._gauges.step(recording.handle, manual)
+        if number is None:
+            return readings
+        if recording.holder_search.is_due(recording.handle, number):
+            turn = recording.holder_search_turns.turn()
+            with harmless("look for what holds a leak"), turn as is_my_turn:
+                if is_my_turn:
+                    holders.look(recording.holder_search, number)
+        for listener in tuple(recording.on_step):
+            listener(number, manual)
+        return readings
+
+    def joined_group(self, rank: int, world_size: int) -> None:
+        _native.set_rank(rank, world_size)
+
+    def _count_tensors(self, now: bool) -> None:
+        """Stands in for the allocator hooks where they cannot be used."""
+        if now or time.monotonic() >= self._next_count:
+            start = time.monotonic()
+            with pytorch.live_cpu_blocks() as live:
+                _native.count_cpu_tensors(live)
+            self._next_count = start + (time.monotonic() - start) / _COUNTING_SHARE
+
+    def _hook(self) -> None:
+        training_hooks.subscribe(self)
+        self.gc_listener.set_looks(any(it.wants_cycles for it in self._recordings))
+        if self.gc_listener not in gc.callbacks:
+            gc.callbacks.append(self.gc_listener)
+        if multiprocessing.parent_process() is not None:
+            # Such a process ends in `os._exit`, and never runs `atexit`.
+            multiprocessing.util.Finalize(None, self._close_all, exitpriority=-100)
+
+    def _unhook(self) -> None:
+        training_hooks.unsubscribe(self)
+        self._remove_gc_listener()
+
+    def _remove_gc_listener(self) -> None:
+        if self.gc_listener in gc.callbacks:
+            gc.callbacks.remove(self.gc_listener)
+
+    def _close_all(self) -> None:
+        error = _uncaught_exception()
+        try:
+            for finish in self.at_exit[::-1]:
+                with harmless("finish recording"):
+                    finish(error)
+            for recording in self._recordings:
+                with harmless("close the capture"):
+                    self.close(recording, _outcome(error), _exit_code(error), ends_process=True)
+        finally:
+            _native.shut_down()
+
+    def _forget_all(self) -> None:
+        """In a forked child. The native side has let go of the parent's files already."""
+        self._recordings, self._launched = [], None
+        self._lock = threading.RLock()
+        self.at_exit.clear()
+        self._gauges.stop()
+        self.feeds.abandon()
+        self._unhook()
+
+
+def _outcome(error: BaseException | None) -> _native._Outcome:
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted"
+    return "finished" if error is None or isinstance(error, SystemExit) else "raised"
+
+
+def _exit_code(error: BaseException | None) -> int:
+    """The code that Python exits with if `error` is a `SystemExit`, and otherwise 0."""
+    if not isinstance(error, SystemExit) or error.code is None:
+        return 0
+    return error.code % 256 if isinstance(error.code, int) else 1
+
+
+def _uncaught_exception() -> BaseException | None:
+    """The exception that is ending the process, if Python tells."""
+    if multiprocessing.parent_process() is not None and (in_flight := sys.exc_info()[1]):
+        # `multiprocessing` calls us from a `finally` block.
+        return in_flight
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def _own_launch() -> str:
+    """Processes that one parent started belong together. Any other session is a run of its own."""
+    parent = multiprocessing.parent_process()
+    return f"children of {parent.pid}" if parent else uuid.uuid4().hex
+
+
+def _facts(size_cap: int, launch: str) -> str:
+    spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+    roots = {sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")}
+    try:
+        directory = os.getcwd()
+    except OSError:
+        directory = ""
+    facts = {
+        "python": platform.python_version(),
+        "torch": pytorch.VERSION,
+        "program": spec.name if spec else "".join(sys.argv[:1]),
+        "directory": directory,
+        "launch": launch,
+        "library_roots": sorted({*roots, str(Path(__file__).parents[1])}),
+        "size_cap": size_cap,
+        "missing": proofs.missing(),
+    }
+    # A path need not be valid Unicode, and JSON must.
+    return json.dumps(facts, ensure_ascii=False).encode(errors="replace").decode()
+
+
+recorder = Recorder()

@@ -1,0 +1,1 @@
+"""Keeps the events of some steps in memory, and writes them as PyTorch snapshots."""
