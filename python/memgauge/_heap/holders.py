@@ -30,7 +30,9 @@ def look(search: _native.HolderSearch, step: int) -> None:
     variables = list(_variables())
     keyed = [(hash((name, file)), value) for name, file, value in variables]
     with pytorch.plain_tensors():
-        found = search.take_census(keyed, torch.Tensor, _weigh)
+        # Threads that run the same function have variables of the same name. Those can look like
+        # one variable that has grown, though no object below it has.
+        found = [it for it in search.take_census(keyed, torch.Tensor, _weigh) if it[1]]
         for number, (variable, way, tensors, nodes) in enumerate(found, 1):
             name, file, _ = variables[variable]
             holder = _describe(name, file, way, len(tensors), nodes, step)
