@@ -1,4 +1,4 @@
-//! Writes into a job's captures how its command ended, so that later reports know it too.
+//! Writes into a job's captures how its command ended, and the last records of killed processes.
 
 use std::io;
 use std::path::Path;
@@ -6,6 +6,7 @@ use std::process::ExitStatus;
 
 use memgauge_input::Selection;
 use memgauge_trace::Exit;
+use memgauge_trace::capture::ring_file::RingFile;
 use memgauge_trace::capture::{self, Amendment};
 
 use super::supervise;
@@ -22,6 +23,8 @@ pub fn record(folder: &Path, launch: &str, pid: u32, status: ExitStatus) {
 fn record_in(path: &Path, command_pid: u32, exit: Exit) -> io::Result<()> {
     let header = capture::read_header(std::fs::File::open(path)?).map_err(io::Error::other)?;
     let metadata = header.ok_or(io::ErrorKind::UnexpectedEof)?.metadata;
+    // A dry run's ring files go with its scratch folder, before any report is made.
+    RingFile::of(&metadata).map_or(Ok(()), |ring| ring.drain_into(path))?;
     let mut capture = Amendment::open(path, &metadata)?;
     let is_local = gethostname::gethostname().to_string_lossy() == metadata.host;
     let is_unexplained = capture.header.is_open() && capture.header.exits.process == Exit::NotSeen;

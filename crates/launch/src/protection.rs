@@ -79,8 +79,6 @@ impl Protection {
     fn move_captures(&self, out: &Path) -> io::Result<()> {
         for entry in self.captures.read_dir()?.filter(|_| self.moves_captures) {
             let path = entry?.path();
-            // This moves the records of a killed process out of its ring, and into the file.
-            _ = memgauge_input::read(&path);
             let stem = path.file_stem().unwrap_or_default().to_string_lossy();
             fs::copy(&path, unused(out, &stem, ".memgauge"))?;
         }
