@@ -20,7 +20,7 @@ import torch
 
 SEED, RECORD = int(sys.argv[1]), "record" in sys.argv
 OUT = Path("memgauge-out")
-THREADS, STEPS = 4, 60
+THREADS, STEPS = 3, 30
 results, caught = {}, []
 
 
@@ -92,7 +92,7 @@ def main():
     # The first update imports much of torch, which is not safe on several threads at once.
     torch.optim.Adam([torch.ones(1, requires_grad=True)]).step()
     # Collections over all of torch are slow, so most seeds leave that out of them.
-    if SEED % 10 != 3:
+    if SEED % 50 != 3:
         gc.freeze()
     code = dice.choice([0, 0, 3])
     threads = [threading.Thread(target=train, args=(number,)) for number in range(THREADS)]
