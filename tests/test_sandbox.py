@@ -138,6 +138,7 @@ def test_signal_handlers_can_use_files_and_do_not_interrupt_the_job(mechanism, j
         #include <stdio.h>
         #include <stdlib.h>
         #include <sys/stat.h>
+        #include <sys/wait.h>
         #include <unistd.h>
         void handle(int number) { struct stat status; stat("a.c", &status); }
         void *idle(void *unused) { return 0; }
@@ -151,6 +152,7 @@ def test_signal_handlers_can_use_files_and_do_not_interrupt_the_job(mechanism, j
                 sprintf(name, "%d-%d", getpid(), i);
                 if (mkdir(name, 0777)) perror("failed");
             }
+            ualarm(0, 0), wait(0);
         }
     """)
     subprocess.run(["cc", "-pthread", "a.c"], cwd=job.folder, check=True)
