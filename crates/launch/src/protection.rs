@@ -5,6 +5,7 @@ use std::process::Command;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
+use memgauge_job::unused_name;
 use memgauge_sandbox::{Kept, Mechanism, Sandbox, Writable, model_caches};
 use tempfile::TempDir;
 
@@ -71,7 +72,7 @@ impl Protection {
     /// Saves into `out` what is to outlive the sandbox.
     pub fn finish(&self, out: &Path, pid: u32) -> io::Result<WrittenFiles> {
         self.move_captures(out)?;
-        let folder = unused(out, &format!("written-{pid}"), "");
+        let folder = unused_name(out, &format!("written-{pid}"), "");
         let Kept { files, dropped } = self.sandbox.keep_small_files(&folder)?;
         Ok(WrittenFiles { folder, kept: files, dropped })
     }
@@ -80,7 +81,7 @@ impl Protection {
         for entry in self.captures.read_dir()?.filter(|_| self.moves_captures) {
             let path = entry?.path();
             let stem = path.file_stem().unwrap_or_default().to_string_lossy();
-            fs::copy(&path, unused(out, &stem, ".memgauge"))?;
+            fs::copy(&path, unused_name(out, &stem, ".memgauge"))?;
         }
         Ok(())
     }
@@ -93,13 +94,6 @@ fn scratch_folder() -> io::Result<(TempDir, Writable)> {
     let mut writable = Writable::default();
     writable.add(scratch.path())?;
     Ok((scratch, writable))
-}
-
-/// Process ids come round again, so a name may need a number.
-fn unused(folder: &Path, stem: &str, extension: &str) -> PathBuf {
-    let numbers = [String::new()].into_iter().chain((2..).map(|number: u64| format!("-{number}")));
-    let mut paths = numbers.map(|number| folder.join(format!("{stem}{number}{extension}")));
-    paths.find(|it| it.symlink_metadata().is_err()).unwrap_or_default()
 }
 
 /// The mechanism that a dry run from this folder would get.

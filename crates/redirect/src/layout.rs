@@ -1,5 +1,7 @@
 //! What the library and the command that preloads it must agree on. Both compile this file.
 
+use std::path::Path;
+
 /// Names the sandbox's store, which holds the entries below.
 pub const STORE_VARIABLE: &str = "MEMGAUGE_RUN_SANDBOX";
 
@@ -17,3 +19,11 @@ pub const OWN_PREFIX: &str = ".memgauge-mirror-";
 
 /// The mode bit that marks a file or a folder of the mirror as a placeholder for a real one.
 pub const PLACEHOLDER_BIT: u32 = 0o1000;
+
+/// They hold no files of the user's, and the job gets them as they are.
+pub const KERNEL_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
+
+/// Whether a path is of devices or of the kernel's own files. `/dev/shm` holds ordinary files.
+pub fn is_of_the_kernel(path: &Path) -> bool {
+    KERNEL_FOLDERS.iter().any(|it| path.starts_with(it)) && !path.starts_with("/dev/shm")
+}

@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use crate::layout::{MIRROR, OVERLAY, STORE_VARIABLE, WRITABLE_LIST};
+use crate::layout::{MIRROR, OVERLAY, STORE_VARIABLE, WRITABLE_LIST, is_of_the_kernel};
 use crate::mirror;
 
 const ENOENT: i32 = 2;
@@ -259,11 +259,6 @@ impl Entry {
     pub fn existing(self) -> io::Result<Self> {
         self.stored.metadata().map(|_| self)
     }
-}
-
-/// Whether a path is of devices or of the kernel's own files. `/dev/shm` holds ordinary files.
-fn is_of_the_kernel(path: &Path) -> bool {
-    ["/proc", "/sys", "/dev"].iter().any(|it| path.starts_with(it)) && !path.starts_with("/dev/shm")
 }
 
 fn parts_in_reverse(path: &Path) -> Vec<OsString> {

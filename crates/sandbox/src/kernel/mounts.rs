@@ -3,14 +3,13 @@
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::ffi::OsStringExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+
+use crate::layout::is_of_the_kernel;
 
 /// The file systems of clusters. `autofs` mounts others on demand.
 const SHARED_TYPES: [&str; 10] =
     ["autofs", "nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb3", "wekafs"];
-
-/// They hold no files of the user's, and the job gets them as they are.
-pub const KERNEL_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
 
 pub struct Mount {
     pub path: PathBuf,
@@ -23,10 +22,6 @@ impl Mount {
         let is_of_the_system = ["/boot", "/efi"].iter().any(|it| self.path.starts_with(it));
         SHARED_TYPES.contains(&&*self.file_system) && !is_of_the_system
     }
-}
-
-fn is_of_the_kernel(path: &Path) -> bool {
-    KERNEL_FOLDERS.iter().any(|it| path.starts_with(it)) && !path.starts_with("/dev/shm")
 }
 
 /// All but the kernel's own, each after those that it lies in.

@@ -15,9 +15,10 @@ use std::process::{Command, Stdio};
 
 use rustix::process::{getegid, geteuid};
 
-use super::mounts::{self, KERNEL_FOLDERS};
+use super::mounts;
 use super::namespace::{Cover, Plan, Step};
-use crate::{has_fault, layout};
+use crate::has_fault;
+use crate::layout::{self, KERNEL_FOLDERS};
 
 /// With these, renaming a folder or a large file copies nothing. They need privileges.
 const PRIVILEGED_OPTIONS: &str = "redirect_dir=on,metacopy=on";
