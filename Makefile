@@ -9,7 +9,7 @@ SECONDS ?= 600
 PROFILE ?= release
 BENCHMARKS ?= read_snapshot scale many_ranks tune record_cpu record_cuda step gc_pause gc_ranks view dry_run
 
-.PHONY: demo test test-rust lint lint-rust lint-rest install wheel bench fuzz soak stress test-healthy test-frameworks test-pythons fidelity lock clean
+.PHONY: demo test test-rust lint lint-rust lint-rest install wheel bench fuzz soak stress test-healthy test-cures test-frameworks test-pythons fidelity lock clean
 
 demo: install
 	$(BIN)/memgauge run examples/train.py
@@ -61,6 +61,9 @@ stress: install
 
 test-healthy: install
 	MEMGAUGE_ALL_HEALTHY_JOBS=1 $(BIN)/pytest -n 2 tests/test_healthy_jobs.py
+
+test-cures: install
+	MEMGAUGE_ALL_CURES=1 $(BIN)/pytest -n 2 -rP tests/test_advise.py tests/test_fit.py
 
 # Megatron Core needs an older torch than the others.
 test-frameworks: export MEMGAUGE_FRAMEWORKS = 1

@@ -43,6 +43,8 @@ def assert_same_type(hint, schema, seen):
         assert hint is SCALARS[schema["type"]]
 
 
-@pytest.mark.parametrize("answer", ["Report", "Peak", "Leaks", "Diff", "Check", "Tune"])
+@pytest.mark.parametrize(
+    "answer", ["Report", "Peak", "Leaks", "Diff", "Check", "Tune", "Cures", "FitSearch"]
+)
 def test_a_python_answer_mirrors_its_rust_type(answer):
     assert_same_type(getattr(memgauge, answer), SCHEMAS[answer], set())

@@ -125,6 +125,13 @@ def test_a_guessed_count_that_changes_no_request_gets_no_caveat(job):
     assert check(job).returncode == 0
 
 
+def test_a_truncated_normal_initialisation_is_no_guess(job):
+    result = job.write(
+        "torch.nn.init.trunc_normal_(torch.empty(4096, 768, device='cuda'))"
+    ).dry_run()
+    assert "guess" not in result.stdout + result.stderr
+
+
 def test_routing_is_balanced_and_the_same_when_a_checkpoint_repeats_it(job):
     result = job.write(f"""{EXPERTS}
     checkpoint(model, x, use_reentrant=False).backward()

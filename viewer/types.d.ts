@@ -34,6 +34,18 @@ interface Finding {
   device: number | null;
 }
 
+interface Cure {
+  kind: string;
+  saved_bytes: number;
+  message: string;
+}
+
+interface Cures {
+  cures: Cure[];
+  plan: { message: string; cures: Cure[] } | null;
+  notes: string[];
+}
+
 interface Run {
   version: number;
   title: string;
@@ -172,6 +184,7 @@ interface Answers {
   version: number;
   run: Run;
   heat: Heat;
+  cures: Cures;
   outline: Outline;
   window: Columns;
   moment: Moment;

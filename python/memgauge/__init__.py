@@ -17,12 +17,17 @@ if TYPE_CHECKING:
         Cause,
         Change,
         Check,
+        Cure,
+        Cures,
         DevicePeak,
         DeviceReport,
         Diff,
         File,
         Finding,
         Fit,
+        FitResult,
+        FitSearch,
+        FitTrial,
         GcPauses,
         Holder,
         KeptBy,
@@ -33,6 +38,7 @@ if TYPE_CHECKING:
         Match,
         Oom,
         Peak,
+        Plan,
         RankPauses,
         Report,
         Site,
@@ -40,7 +46,7 @@ if TYPE_CHECKING:
         Unreadable,
         Verdict,
     )
-    from memgauge._fit import DryRunError, dry_run
+    from memgauge._fit import DryRunError, dry_run, fit
     from memgauge._gc.plan import GcSchedule
     from memgauge._load import ReadError, Trace, load
     from memgauge._session import Session
@@ -67,6 +73,8 @@ __all__ = [
     "Cause",
     "Change",
     "Check",
+    "Cure",
+    "Cures",
     "DevicePeak",
     "DeviceReport",
     "Diff",
@@ -74,6 +82,9 @@ __all__ = [
     "File",
     "Finding",
     "Fit",
+    "FitResult",
+    "FitSearch",
+    "FitTrial",
     "GcPauses",
     "GcSchedule",
     "Holder",
@@ -85,6 +96,7 @@ __all__ = [
     "Match",
     "Oom",
     "Peak",
+    "Plan",
     "RankPauses",
     "ReadError",
     "Report",
@@ -97,5 +109,6 @@ __all__ = [
     "Window",
     "__version__",
     "dry_run",
+    "fit",
     "load",
 ]

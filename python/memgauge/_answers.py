@@ -152,6 +152,26 @@ class DevicePeak:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Cure:
+    """One change to the job, and the peak after it.
+
+    `layers`, `batch_size`, `ranks` and `setting` are set only for the kinds that they apply to.
+    """
+
+    kind: str
+    saved_bytes: int
+    peak_requested_bytes: int
+    min_peak_requested_bytes: int
+    max_peak_requested_bytes: int
+    site: Site | None
+    layers: tuple[str, ...]
+    batch_size: int | None
+    ranks: int | None
+    setting: str | None
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class DeviceReport(DevicePeak):
     """One device of one process, over the whole recording. It lists only the largest holders."""
 
@@ -167,6 +187,7 @@ class DeviceReport(DevicePeak):
     final_reserved_bytes: int
     ooms: int
     last_oom: Oom | None
+    best_cure: Cure | None = None
     causes: tuple[Cause, ...] = ()
     advice: tuple[Advice, ...]
     timeline: tuple[int | None, ...] = field(repr=False)
@@ -390,3 +411,67 @@ class Tune(_Answer):
     variable: str
     message: str
     notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The cheapest combination of cures that fits a device."""
+
+    capacity_bytes: int
+    fits: bool | None
+    cures: tuple[Cure, ...]
+    peak_requested_bytes: int | None
+    needed_bytes: int | None
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Cures(_Answer):
+    """What `memgauge advise` says. The cure that saves most comes first."""
+
+    rank: int
+    device_type: str
+    device_index: int
+    peak_requested_bytes: int
+    is_lower_bound: bool
+    cures: tuple[Cure, ...]
+    plan: Plan | None
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitTrial:
+    """One of the dry runs that `memgauge fit` made."""
+
+    values: dict[str, int | str]
+    fits: bool | None
+    peak_reserved_bytes: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitResult:
+    """The largest value that fits one GPU, for one combination of the listed values."""
+
+    gpu: str
+    values: dict[str, int | str]
+    fits: bool | None
+    peak_reserved_bytes: int | None
+    spare_bytes: int | None
+    margin_bytes: int
+    retries: int | None
+    values_without_retries: dict[str, int | str] | None
+    command: str | None
+    capture: str | None
+    error: str | None
+    advice: Cures | None = field(repr=False)
+    trials: tuple[FitTrial, ...] = field(repr=False)
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitSearch:
+    """What `memgauge fit` says."""
+
+    schema: int
+    runs: int
+    results: tuple[FitResult, ...]

@@ -10,9 +10,9 @@ import typing
 from typing import Any, Literal, TypeVar
 
 from memgauge import _arguments, _native
-from memgauge._answers import Check, DeviceReport, Diff, Finding, Leaks, Peak, Report, Tune
+from memgauge._answers import Check, Cures, DeviceReport, Diff, Finding, Leaks, Peak, Report, Tune
 
-_A = TypeVar("_A", Report, Peak, Leaks, Diff, Check, Tune)
+_A = TypeVar("_A", Report, Peak, Leaks, Diff, Check, Tune, Cures)
 
 
 class ReadError(ValueError):
@@ -63,6 +63,13 @@ class Trace:
         )
         return _answer(Check, *answer)
 
+    def advise(self, capacity: int | str | None = None) -> Cures:
+        """The answer of `memgauge advise`. It reads the file again.
+
+        Raises `ValueError` if no memory was recorded.
+        """
+        return _answer(Cures, *self._run.advise(_arguments.optional_size("capacity", capacity)))
+
     def tune(self, *settings: str, capacity: int | str | None = None) -> Tune:
         """The answer of `memgauge tune`, for these settings or with none for a search.
 
@@ -108,19 +115,21 @@ def load(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Trace:
 
 
 def _answer(kind: type[_A], data: str, text: str) -> _A:
-    answer: _A = _build(kind, {**json.loads(data), "_text": text.rstrip()})
+    answer: _A = build(kind, {**json.loads(data), "_text": text.rstrip()})
     return answer
 
 
-def _build(kind: Any, value: Any) -> Any:
+def build(kind: Any, value: Any) -> Any:
     """Turns parsed JSON into `kind`: a dataclass, a tuple of one type, or an optional of either."""
     if isinstance(value, list):
         kind = kind if typing.get_origin(kind) is tuple else typing.get_args(kind)[0]
-        return tuple(_build(typing.get_args(kind)[0], item) for item in value)
+        return tuple(build(typing.get_args(kind)[0], item) for item in value)
     if not isinstance(value, dict) or typing.get_origin(kind) is dict:
         return value
     record: Any = kind if dataclasses.is_dataclass(kind) else typing.get_args(kind)[0]
-    return record(**{name: _build(hint, value[name]) for name, hint in _hints(record).items()})
+    if typing.get_origin(record) is dict:
+        return value
+    return record(**{name: build(hint, value[name]) for name, hint in _hints(record).items()})
 
 
 _hints = functools.cache(typing.get_type_hints)

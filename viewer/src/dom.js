@@ -40,6 +40,14 @@ export function button(classes, act, ...children) {
   return Object.assign(make("button", classes, ...children), { type: "button", onclick: act });
 }
 
+/**
+ * Renders a message, with the text between backticks as code.
+ * @param {string} text
+ */
+export function sentence(text) {
+  return make("span", "", ...text.split("`").map((it, at) => (at % 2 ? make("code", "", it) : it)));
+}
+
 /** @param {string} color */
 export function swatch(color) {
   const element = make("i", "swatch");

@@ -2,6 +2,7 @@
 
 import { ask, follow } from "./api.js";
 import { forgetColors } from "./canvas.js";
+import { showCures } from "./cures.js";
 import { byId } from "./dom.js";
 import { useShortFiles } from "./format.js";
 import { showHeat } from "./heat.js";
@@ -55,6 +56,7 @@ function render() {
   if (loaded?.file !== key.file || loaded.device !== key.device) return;
   const scene = { run, device, outline: loaded.outline, key };
   showHeat(scene);
+  showCures(scene);
   showTimeline(scene);
   showMoment(scene, `${theme} ${innerWidth}`);
 }

@@ -1,7 +1,7 @@
 // The top of the page: the headline, the key figures and the findings.
 
 import { ask } from "./api.js";
-import { button, byId, fill, make } from "./dom.js";
+import { button, byId, fill, make, sentence } from "./dom.js";
 import { change, NOWHERE } from "./state.js";
 
 const FIRST_FINDINGS = 3;
@@ -114,12 +114,4 @@ function finding(run, it) {
     byId("timeline").focus({ preventScroll: true });
   };
   return button(classes, go, tag, sentence(it.message), make("span", "go", "Show →"));
-}
-
-/**
- * Renders a message, with the text between backticks as code.
- * @param {string} text
- */
-function sentence(text) {
-  return make("span", "", ...text.split("`").map((it, at) => (at % 2 ? make("code", "", it) : it)));
 }

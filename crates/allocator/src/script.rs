@@ -195,6 +195,33 @@ impl Script {
         script
     }
 
+    /// Adds a request to a script that is built by hand, and returns the number of its block.
+    pub fn add_request(&mut self, size: u64, lane: Lane) -> u32 {
+        let (may_flush, lane) = (lane.pool == (0, 0), self.lanes.insert_full(lane).0 as u32);
+        self.ops.push(Op::Request { size, lane, may_flush, failed: false });
+        self.addresses.push(0);
+        (self.inherited.len() + self.addresses.len() - 1) as u32
+    }
+
+    /// Frees a block that [`Self::add_request`] has added.
+    pub fn add_free(&mut self, number: u32) {
+        self.ops.push(Op::Free(number));
+    }
+
+    /// The same script with another size for each request, and with whether the job can go on if that
+    /// request fails. Such a block is freed at once, as a workspace is.
+    pub fn resized(&self, mut requests: impl Iterator<Item = (u64, bool)>) -> Self {
+        let mut script = self.clone();
+        for op in &mut script.ops {
+            if let Op::Request { size, failed, .. } = op
+                && let Some((new_size, is_optional)) = requests.next()
+            {
+                (*size, *failed) = (new_size, *failed || is_optional);
+            }
+        }
+        script
+    }
+
     fn record_call(&mut self, Event { action, address, size, .. }: Event) {
         let call = DriverCall { action, address, size };
         self.calls.push(RecordedCall { next_request: self.addresses.len(), call });

@@ -1,6 +1,7 @@
 //! Paths in, answers out, as data and as text. The command, the server and the Python package all
 //! come here, and none of them reads or analyses a file by itself.
 
+mod advise;
 mod inspect;
 mod load;
 mod progress;
@@ -9,11 +10,13 @@ mod rerun;
 pub mod text;
 mod tune;
 
+pub use advise::{advise, advise_on};
 pub use inspect::inspect;
-pub use load::{Files, Progress, summarise};
+pub use load::{Files, Progress, summarise, summarise_with_requests};
 pub use memgauge_analysis::{
-    Detail, FileReport, Finding, Grouping, Limits, Metric, NamedDevice, Outcome, RecordedGpu,
-    Report, Run, SCHEMA, explore,
+    Attempt, Detail, DeviceReport, FileReport, Finding, FitResult, FitSearch, FitTrial, FitValue,
+    FitValues, Grouping, Limits, Metric, NamedDevice, Outcome, RangeSearch, RecordedGpu, Report,
+    Run, SCHEMA, explore,
 };
 pub use memgauge_input::Selection;
 pub use progress::{progress, stopped_processes};

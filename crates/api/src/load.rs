@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
 use memgauge_analysis::explore::Explorer;
-use memgauge_analysis::{Detail, LoggedOom, Run, RunFile, Summary, Unreadable};
+use memgauge_analysis::{Detail, LoggedOom, Requests, Run, RunFile, Summary, Unreadable};
 use memgauge_input::{Problem, Selection};
 use memgauge_trace::Trace;
 
@@ -15,6 +15,19 @@ pub type Progress<'a> = &'a (dyn Fn(u64) + Sync);
 /// Reads and analyses the files.
 pub fn summarise(selection: Selection, progress: Progress<'_>) -> Run {
     summarise_by(selection, progress, |trace| Summary::of(&trace, Detail::default()))
+}
+
+/// The same, with what each simulated device was asked for, by rank.
+pub fn summarise_with_requests(selection: Selection) -> (Run, Vec<Requests>) {
+    let requests = Mutex::new(Vec::new());
+    let run = summarise_by(selection, &|_| {}, |trace| {
+        let of_rank = (trace.rank.map(|it| it.rank), Requests::of(&trace));
+        requests.lock().unwrap_or_else(PoisonError::into_inner).push(of_rank);
+        Summary::of(&trace, Detail::default())
+    });
+    let mut requests = requests.into_inner().unwrap_or_else(PoisonError::into_inner);
+    requests.sort_by_key(|&(rank, _)| rank);
+    (run, requests.into_iter().flat_map(|(_, devices)| devices).collect())
 }
 
 fn summarise_by(

@@ -14,7 +14,7 @@ use memgauge_launch::{self as launch, Guessing, MAX_DEVICES, Simulation, Target}
 use memgauge_units::gpu::{GPUS, Gpu};
 use memgauge_units::size;
 
-use crate::{check, export, tune, view};
+use crate::{check, export, fit, tune, view};
 
 /// The optimizer's state appears in the first step and the peak in the second. The third step
 /// confirms the peak.
@@ -55,11 +55,28 @@ enum Subcommands {
 pub enum Command {
     #[command(skip)]
     Run(launch::Options),
+    /// Find the largest batch, or other argument, with which a job fits on a simulated GPU
+    #[command(
+        override_usage = "memgauge fit --gpu <GPU> --vary batch=1..256 [OPTIONS] SCRIPT.py --batch-size {batch}\n       \
+        memgauge fit --gpu <GPU> --vary <NAME=VALUES> [OPTIONS] -m MODULE [ARGS]...\n       \
+        memgauge fit --gpu <GPU> --vary <NAME=VALUES> [OPTIONS] -- COMMAND [ARGS]..."
+    )]
+    Fit(Box<fit::Options>),
     /// Explain what used the memory and what went wrong
     Report {
         /// Snapshots, captures, folders that hold them, or logs with an out-of-memory message
         #[arg(required = true, value_name = "PATH")]
         paths: Vec<PathBuf>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List what would lower the peak, and the cheapest way to make the job fit
+    Advise {
+        /// A snapshot, a capture, or a folder that holds them
+        path: PathBuf,
+        /// The memory of the device to fit [default: that of the device, if the job ran out of it]
+        #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+        capacity: Option<u64>,
         #[command(flatten)]
         format: Format,
     },
@@ -168,6 +185,9 @@ struct GpuArguments {
     /// A file or folder that the job may really write to, outside the sandbox; can be repeated
     #[arg(long, value_name = "PATH")]
     allow_write: Vec<PathBuf>,
+    /// For `memgauge fit`, which needs only the verdict
+    #[arg(long, hide = true)]
+    once: bool,
 }
 
 impl GpuArguments {
@@ -183,6 +203,7 @@ impl GpuArguments {
             max_time,
             devices,
             allow_write,
+            once,
         } = self;
         let overhead = overhead.or(like.as_ref().and_then(|it| it.overhead_bytes));
         let mut gpu = gpu.or(like.map(|it| it.gpu))?;
@@ -197,16 +218,17 @@ impl GpuArguments {
             guessing: Guessing::Usual,
             allow_write,
             is_unlimited: false,
+            runs_once: once,
         })
     }
 }
 
-fn positive<T: std::str::FromStr>(text: &str) -> Result<T, &'static str> {
+pub fn positive<T: std::str::FromStr>(text: &str) -> Result<T, &'static str> {
     text.trim().parse().map_err(|_| "it must be a whole number, 1 or more")
 }
 
 /// A number with no unit is in seconds.
-fn duration(text: &str) -> Result<Duration, &'static str> {
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
     let text = text.trim().to_lowercase();
     let seconds = text.parse().ok().and_then(|it| Duration::try_from_secs_f64(it).ok());
     let duration = seconds.or_else(|| humantime::parse_duration(&text).ok());
@@ -228,25 +250,30 @@ pub fn parse(mut arguments: Vec<OsString>) -> Result<Command, clap::Error> {
     let mut definition = Arguments::command();
     definition.build();
     let subcommand = arguments.first().and_then(|name| definition.find_subcommand(name));
-    let job = match subcommand.filter(|it| matches!(it.get_name(), "run" | "dry-run")) {
+    let job = match subcommand.filter(|it| matches!(it.get_name(), "run" | "dry-run" | "fit")) {
         Some(subcommand) => arguments.split_off(job_start(subcommand, &arguments)),
         None => Vec::new(),
     };
+    let target = Target::parse(job.clone()).ok_or_else(|| {
+        let mut usage = subcommand.unwrap_or(&definition).clone();
+        usage.error(
+            ErrorKind::MissingRequiredArgument,
+            "there is nothing to run; give a script, `-m MODULE` or `-- COMMAND` after the options",
+        )
+    });
     let (RunArguments { out, gc, steps, max_size, stacks }, simulation) =
         match Arguments::try_parse_from(arguments)?.command {
+            Subcommands::Other(Command::Fit(mut options)) => {
+                options.job = job;
+                return target.map(|_| Command::Fit(options));
+            }
             Subcommands::Other(command) => return Ok(command),
             Subcommands::Run(run) => (run, None),
             Subcommands::DryRun { gpu, run } => {
                 (RunArguments { steps: run.steps.or(DRY_RUN_STEPS), ..run }, gpu.simulation())
             }
         };
-    let target = Target::parse(job).ok_or_else(|| {
-        let mut usage = subcommand.unwrap_or(&definition).clone();
-        usage.error(
-            ErrorKind::MissingRequiredArgument,
-            "there is nothing to run; give a script, `-m MODULE` or `-- COMMAND` after the options",
-        )
-    })?;
+    let target = target?;
     Ok(Command::Run(launch::Options { out, gc, steps, max_size, stacks, target, simulation }))
 }
 

@@ -5,6 +5,7 @@ mod check;
 mod doctor;
 mod dry_run;
 mod export;
+mod fit;
 mod load;
 mod run;
 mod tune;
@@ -41,6 +42,7 @@ pub fn main(arguments: Vec<OsString>, python: Option<Python>) -> u8 {
 fn dispatch(command: Command, python: Option<Python>) -> Result<u8> {
     match command {
         Command::Run(options) => run::run(options, &Python::or_find(python)?),
+        Command::Fit(options) => fit::run(&options, Python::or_find(python)?),
         Command::Report { paths, format } => {
             let mut run = load::with_progress(Selection::of(&paths));
             if !run.is_empty() || !run.logs.is_empty() {
@@ -52,6 +54,10 @@ fn dispatch(command: Command, python: Option<Python>) -> Result<u8> {
             run.unreadable = run.unreadable_except_logs();
             Ok(exit_code(&run))
         }
+        Command::Advise { path, capacity, format } => answer(&[path], |run| {
+            let cures = memgauge_api::advise(run, capacity)?;
+            if format.json { json(&cures) } else { Ok(text::advise(run, &cures)) }
+        }),
         Command::Peak { path, by, format } => answer(&[path], |run| match format.json {
             true => json(&run.peak(by)),
             false => Ok(text::peak(run, by)),

@@ -88,7 +88,7 @@ fn report(
         return Outcome::Unknown;
     }
     let mut run = load::with_progress(selection);
-    if options.simulation.is_some()
+    if options.simulation.as_ref().is_some_and(|it| !it.runs_once)
         && cut_by.is_none()
         && dry_run::complete(options, python, &run, start, cut_by)
     {

@@ -10,6 +10,7 @@ mod exits;
 mod protection;
 mod python;
 mod rerun;
+mod separate;
 mod simulation;
 #[cfg_attr(not(unix), path = "supervise_elsewhere.rs")]
 mod supervise;
@@ -31,7 +32,8 @@ use protection::Protection;
 pub use protection::{WrittenFiles, available_mechanism};
 pub use python::Python;
 pub use rerun::{UnlimitedRun, rerun_without_limit};
-pub use simulation::{Guessing, MAX_DEVICES, Simulation};
+pub use separate::SeparateRuns;
+pub use simulation::{GPUS_PER_MACHINE, Guessing, MAX_DEVICES, Simulation};
 pub use supervise::exit_with_status;
 pub use target::Target;
 

@@ -17,7 +17,7 @@ use super::prepend;
 use crate::Python;
 
 /// The number of GPUs that one machine of a large job is assumed to have.
-const GPUS_PER_MACHINE: u32 = 8;
+pub const GPUS_PER_MACHINE: u32 = 8;
 
 /// These folders are moved into memgauge's own cache. Compiled kernels are tuned by timing them, and
 /// every timing in a dry run is fake, so a real job must never find them.
@@ -84,6 +84,8 @@ pub struct Simulation {
     pub allow_write: Vec<PathBuf>,
     /// Whether each GPU serves every request, although it reports its usual size.
     pub is_unlimited: bool,
+    /// Whether the job runs only once, even if its verdict could use another run.
+    pub runs_once: bool,
 }
 
 impl Simulation {

@@ -127,6 +127,20 @@ fn wait_for_dry_run(
     }
 }
 
+/// A flag that Ctrl-C and SIGTERM set from now on, in place of ending this process.
+pub fn interruption_flag() -> io::Result<Arc<AtomicBool>> {
+    let (flag, ignored) = (Arc::default(), ignored_signals());
+    for signal in [SIGINT, SIGTERM].into_iter().filter(|signal| ignored & 1 << (signal - 1) == 0) {
+        signal_hook::flag::register(signal, Arc::clone(&flag))?;
+    }
+    Ok(flag)
+}
+
+/// Asks a process to end, so that it can clean up.
+pub fn terminate(child: &mut Child) {
+    _ = kill_process(Pid::from_child(child), Signal::TERM);
+}
+
 /// Converts an exit status to the form that a capture stores.
 pub fn exit_of(status: ExitStatus) -> Exit {
     match status.signal() {

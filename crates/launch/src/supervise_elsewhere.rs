@@ -2,7 +2,9 @@
 
 use std::io;
 use std::path::Path;
-use std::process::{Command, ExitStatus};
+use std::process::{Child, Command, ExitStatus};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use memgauge_trace::Exit;
@@ -15,6 +17,15 @@ pub fn run(
 ) -> io::Result<(u32, ExitStatus, Option<Exit>)> {
     let mut job = command.spawn()?;
     Ok((job.id(), job.wait()?, None))
+}
+
+/// Nothing sets this flag, so Ctrl-C ends the process as usual.
+pub fn interruption_flag() -> io::Result<Arc<AtomicBool>> {
+    Ok(Arc::default())
+}
+
+pub fn terminate(child: &mut Child) {
+    _ = child.kill();
 }
 
 /// An exit code that does not fit in a byte becomes 1.

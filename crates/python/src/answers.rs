@@ -49,6 +49,12 @@ impl Run {
         Ok((json(serde_json::to_string(&tune))?, text::plain(&text::tune(&tune))))
     }
 
+    fn advise(&self, py: Python<'_>, capacity: Option<u64>) -> PyResult<(String, String)> {
+        let cures = py.detach(|| memgauge_api::advise(&self.0, capacity));
+        let cures = cures.map_err(|error| PyValueError::new_err(format!("{error:#}")))?;
+        Ok((json(serde_json::to_string(&cures))?, text::plain(&text::advise(&self.0, &cures))))
+    }
+
     fn leaks(&self) -> PyResult<(String, String)> {
         let leaks = self.0.leaks();
         Ok((json(serde_json::to_string(&leaks))?, text::plain(&text::leaks(&leaks))))

@@ -1,7 +1,7 @@
 //! The viewer's queries. `viewer/types.d.ts` has the shapes of the answers.
 
 use memgauge_api::explore::{Axis, Filter, Stacking, Target};
-use memgauge_api::{Finding, Metric, NamedDevice};
+use memgauge_api::{Finding, Metric, NamedDevice, advise_on};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -48,6 +48,12 @@ pub fn answer(state: &State, name: &str, arguments: &Arguments) -> Result<Vec<u8
         _ => {}
     }
     let explorer = version.explorer(arguments.file)?;
+    if name == "cures" {
+        let mut devices = version.run.named_devices().filter(|it| it.file_index == arguments.file);
+        let device = devices.find(|it| it.report.device.to_string() == arguments.device);
+        let cures = device.and_then(|it| advise_on(explorer.trace(), it.report, None));
+        return json(&cures.ok_or("there is no such device")?);
+    }
     let scene = explorer.scene(&arguments.device).ok_or("there is no such device")?;
     let filter = Filter { moment: arguments.at, search: &arguments.search };
     match name {

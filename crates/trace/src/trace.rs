@@ -82,9 +82,25 @@ pub struct Trace {
     pub facts: BTreeMap<(Option<Device>, String), String>,
     /// For a dry run that ran out of memory, what each device needed when it had no limit.
     pub reruns: Vec<Rerun>,
+    /// The capture of that run, if it was kept. [`Self::unlimited_run`] reads it.
+    pub unlimited_capture: Vec<u8>,
 }
 
 impl Trace {
+    /// For a dry run that ran out of memory, the same job with no limit, if that ran to its end.
+    pub fn unlimited_run(&self) -> Option<Self> {
+        let trace =
+            crate::capture::read(&self.unlimited_capture[..], |_| Default::default()).ok()?;
+        trace.is_complete().then_some(trace)
+    }
+
+    /// Whether this is a capture whose job ran to its end, or to its limit of steps.
+    pub fn is_complete(&self) -> bool {
+        self.capture().is_some_and(|capture| {
+            matches!(capture.ending, Ending::Closed(Outcome::Finished | Outcome::StepLimit))
+        })
+    }
+
     /// Looks up a value in [`Self::facts`].
     pub fn fact(&self, device: Option<Device>, key: &str) -> Option<&str> {
         self.facts.get(&(device, key.to_owned())).map(String::as_str)

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::cures::Cure;
+use crate::cures::CacheCure;
 use crate::detect::{Detector, causes};
 use crate::index::site::Site;
 use crate::messages;
@@ -33,7 +33,7 @@ pub struct Cause {
 }
 
 impl Cause {
-    pub(super) fn new(cause: &causes::Cause, cures: &[Cure]) -> Self {
+    pub(super) fn new(cause: &causes::Cause, cures: &[CacheCure]) -> Self {
         let words = messages::out_of_memory::describe_cause(cause, cures);
         Self {
             kind: cause.kind(),

@@ -3,10 +3,12 @@
 //!
 //! Each trace is first reduced to a small summary, so that a run of any number of ranks can be read.
 
+pub mod advise;
 pub mod causes;
 pub mod check;
 pub mod diff;
 pub mod dry_run;
+pub mod fit;
 pub mod heat;
 pub mod leaks;
 pub mod logs;
@@ -32,7 +34,15 @@ mod tests {
     /// `tests/test_answers.py` checks the Python classes against the same file.
     #[test]
     fn the_stored_schema_describes_the_answers() {
-        type All = (report::Report, peak::Peak, leaks::Leaks, diff::Diff, check::Check, tune::Tune);
+        type All = (
+            report::Report,
+            peak::Peak,
+            leaks::Leaks,
+            diff::Diff,
+            check::Check,
+            tune::Tune,
+            fit::FitSearch,
+        );
         let generator = SchemaSettings::default().for_serialize().into_generator();
         let mut schema = generator.into_root_schema_for::<All>();
         RecursiveTransform(|part: &mut schemars::Schema| {

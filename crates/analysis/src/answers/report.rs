@@ -7,10 +7,11 @@ use memgauge_trace::{Device, Interner, Margin};
 use serde::Serialize;
 
 use super::SCHEMA;
+use super::advise::Cure;
 use super::causes::Cause;
 use super::logs::LoggedOom;
 use super::run::{Run, Unreadable};
-use crate::cures::Cure;
+use crate::cures::CacheCure;
 use crate::detect::Evidence;
 use crate::detect::caveats::Caveat;
 use crate::detect::guesses::Guesses;
@@ -109,6 +110,8 @@ pub struct DeviceReport {
     pub ooms: u64,
     /// The last failed request.
     pub last_oom: Option<Oom>,
+    /// After a fatal failure, the cure to try first. `advise` lists them all.
+    pub best_cure: Option<Cure>,
     /// What the peak could do without, largest first. After a fatal failure, `last_oom` has the causes.
     pub causes: Vec<Cause>,
     /// A note on the first of those, unless a finding has it.
@@ -279,7 +282,7 @@ pub struct Oom {
 }
 
 impl Oom {
-    pub(super) fn new(failure: &OutOfMemory, cures: &[Cure]) -> Self {
+    pub(super) fn new(failure: &OutOfMemory, cures: &[CacheCure]) -> Self {
         Self {
             bytes: failure.memory.request,
             device_free_bytes: failure
@@ -319,13 +322,13 @@ pub struct Advice {
 }
 
 impl Advice {
-    pub(super) fn new(cure: &Cure) -> Self {
+    pub(super) fn new(cure: &CacheCure) -> Self {
         let (stream, bytes) = match cure {
-            Cure::StrandedCache { stream, cause } => (Some(*stream), Some(cause.bytes)),
-            Cure::AllocatorSettings(verdict) => {
+            CacheCure::StrandedCache { stream, cause } => (Some(*stream), Some(cause.bytes)),
+            CacheCure::AllocatorSettings(verdict) => {
                 (None, verdict.recommendation().map(|it| it.saved_bytes()))
             }
-            Cure::FittingSetting { .. } => (None, None),
+            CacheCure::FittingSetting { .. } => (None, None),
         };
         let setting = cure.setting().map(str::to_owned);
         Self { setting, stream, bytes, message: messages::cures::describe(cure) }
@@ -359,7 +362,7 @@ pub struct Finding {
 
 impl Finding {
     /// The run fills in the file and its rank.
-    pub(super) fn new(evidence: Evidence, device: Option<Device>, cures: &[Cure]) -> Self {
+    pub(super) fn new(evidence: Evidence, device: Option<Device>, cures: &[CacheCure]) -> Self {
         Self {
             kind: evidence.kind(),
             rank: evidence.rank().unwrap_or(0),

@@ -2,11 +2,12 @@
 
 use memgauge_trace::{Trace, fact};
 
+use super::advise::best_cure;
 use super::causes::Cause;
 use super::heat::StepFigures;
 use super::leaks::DeviceLeaks;
 use super::report::{Advice, DeviceReport, FileReport, Finding, Fit, Loop, Oom};
-use crate::cures::{self, Cure, allocator_settings};
+use crate::cures::{self, CacheCure, allocator_settings};
 use crate::detect::Evidence;
 use crate::detect::caveats::{self, Caveat};
 use crate::detect::estimates;
@@ -100,7 +101,12 @@ impl Summary {
 }
 
 impl DeviceSummary {
-    fn of(index: &DeviceIndex<'_>, evidence: &[Evidence], cures: &[Cure], detail: Detail) -> Self {
+    fn of(
+        index: &DeviceIndex<'_>,
+        evidence: &[Evidence],
+        cures: &[CacheCure],
+        detail: Detail,
+    ) -> Self {
         let (DeviceIndex { trace, history, usage, .. }, device) = (index, index.device());
         let live = index.live_at(usage.highest.moment(history));
         let [layers, folded_layers] = [false, true]
@@ -138,6 +144,7 @@ impl DeviceSummary {
                 Evidence::OutOfMemory(failure) => Some(Oom::new(failure, cures)),
                 _ => None,
             }),
+            best_cure: index.fatal_failure().and_then(|_| best_cure(trace, device, detail.code)),
             possible_saving: causes
                 .clone()
                 .find(|cause| !has_findings && !cause.is_growing())

@@ -1,6 +1,26 @@
 //! One file for each cure. A cure that can be replayed is replayed before it is recommended.
+//!
+//! A `job` turns a device's history into a `schedule` of plain lifetimes and sizes. Each `change` edits
+//! that schedule, the `advisor` measures the result, and `plan` searches the combinations.
 
+pub mod advisor;
 pub mod allocator_settings;
+pub mod autocast;
+pub mod change;
+pub mod checkpoint;
+pub mod chunk_loss;
+mod extents;
+pub mod job;
+pub mod largest_fit;
+pub mod layer_groups;
+mod no_grad;
+pub mod optimizers;
+pub mod plan;
+pub mod release;
+pub mod schedule;
+pub mod shard;
+pub mod smaller_batch;
+pub mod unfinished;
 
 use allocator_settings::SettingsVerdict;
 
@@ -16,7 +36,7 @@ const LARGE_UNUSED_CACHE: u64 = 128 << 20;
 /// Something for the user to change about the allocator's cache.
 #[derive(Debug, Clone)]
 #[allow(clippy::large_enum_variant, reason = "a device has few cures")]
-pub enum Cure {
+pub enum CacheCure {
     StrandedCache {
         stream: u64,
         cause: Cause,
@@ -29,7 +49,7 @@ pub enum Cure {
     },
 }
 
-impl Cure {
+impl CacheCure {
     /// The value for the allocator's environment variable, if that is what it recommends.
     pub fn setting(&self) -> Option<&str> {
         match self {
@@ -41,7 +61,7 @@ impl Cure {
 }
 
 /// The cures for one device, given what the detectors found on it.
-pub fn find(index: &DeviceIndex<'_>, evidence: &[Evidence]) -> Vec<Cure> {
+pub fn find(index: &DeviceIndex<'_>, evidence: &[Evidence]) -> Vec<CacheCure> {
     let causes = evidence.iter().flat_map(|found| match found {
         Evidence::OutOfMemory(failure) if !failure.survived => &failure.causes[..],
         Evidence::Cause(cause) if cause.is_finding => std::slice::from_ref(cause),
@@ -49,14 +69,14 @@ pub fn find(index: &DeviceIndex<'_>, evidence: &[Evidence]) -> Vec<Cure> {
     });
     let stranded = causes.filter_map(|cause| match cause.problem {
         Problem::Stranded(Stranded::IdleStream { stream, .. }) => {
-            Some(Cure::StrandedCache { stream, cause: cause.clone() })
+            Some(CacheCure::StrandedCache { stream, cause: cause.clone() })
         }
         _ => None,
     });
     stranded.chain(allocator_setting(index, evidence)).collect()
 }
 
-fn allocator_setting(index: &DeviceIndex<'_>, evidence: &[Evidence]) -> Option<Cure> {
+fn allocator_setting(index: &DeviceIndex<'_>, evidence: &[Evidence]) -> Option<CacheCure> {
     let peak = index.usage.peak;
     let has_large_cache =
         peak.reserved.saturating_sub(peak.requested) >= LARGE_UNUSED_CACHE.max(peak.reserved / 5);
@@ -73,8 +93,8 @@ fn allocator_setting(index: &DeviceIndex<'_>, evidence: &[Evidence]) -> Option<C
     match index.rerun() {
         Some(rerun) => {
             let (variable, setting) = rerun.fitting_setting.clone()?;
-            Some(Cure::FittingSetting { variable, setting })
+            Some(CacheCure::FittingSetting { variable, setting })
         }
-        None => allocator_settings::quick_search(index).map(Cure::AllocatorSettings),
+        None => allocator_settings::quick_search(index).map(CacheCure::AllocatorSettings),
     }
 }

@@ -60,9 +60,14 @@ impl Need {
     }
 }
 
-/// How far memory went on rising after the same request in an earlier iteration. It is scaled up if
-/// the request is larger this time.
-fn rise_in_an_earlier_iteration(scene: &Scene<'_, '_>) -> Option<u64> {
+/// The request of an earlier iteration that corresponds to the failed one.
+pub struct EarlierRequest<'a> {
+    pub block: &'a Lifetime,
+    /// How many times as large the failed request is. It is at least 1.
+    pub scale: f64,
+}
+
+pub fn same_request_earlier<'a>(scene: &Scene<'a, '_>) -> Option<EarlierRequest<'a>> {
     let (index, request) = (scene.index, &scene.request.as_ref()?.lifetime);
     let is_alike = |block: &&Lifetime| {
         (block.stack, block.details.context) == (request.stack, request.details.context)
@@ -77,7 +82,14 @@ fn rise_in_an_earlier_iteration(scene: &Scene<'_, '_>) -> Option<u64> {
         .count();
     let that_iteration =
         index.allocated_between(index.iteration_start(latest.from), scene.iteration_start);
-    let same = that_iteration.iter().filter(is_alike).nth(position).unwrap_or(latest);
+    let block = that_iteration.iter().filter(is_alike).nth(position).unwrap_or(latest);
+    Some(EarlierRequest { block, scale: (request.size as f64 / block.size.max(1) as f64).max(1.0) })
+}
+
+/// How far memory went on rising after the same request in an earlier iteration, scaled to this one.
+fn rise_in_an_earlier_iteration(scene: &Scene<'_, '_>) -> Option<u64> {
+    let EarlierRequest { block: same, scale } = same_request_earlier(scene)?;
+    let earlier = scene.index.allocated_between(0, scene.iteration_start);
 
     // What is still live, such as optimizer state, is counted already and will not be allocated again.
     let mut changes = BTreeMap::<u64, i128>::new();
@@ -91,6 +103,5 @@ fn rise_in_an_earlier_iteration(scene: &Scene<'_, '_>) -> Option<u64> {
         *level += change;
         Some(*level)
     });
-    let scale = (request.size as f64 / same.size.max(1) as f64).max(1.0);
     Some((levels.max().unwrap_or(0).max(0) as f64 * scale) as u64)
 }

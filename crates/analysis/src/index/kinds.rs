@@ -66,6 +66,15 @@ impl DeviceIndex<'_> {
         !self.labelled_kinds.has_labels
     }
 
+    pub fn is_size_of_a_weight(&self, bytes: u64) -> bool {
+        self.labelled_kinds.weight_sizes.contains(&bytes)
+    }
+
+    /// Whether a library such as FSDP or DeepSpeed shards the model's state.
+    pub fn is_sharded(&self) -> bool {
+        self.trace.stacks.all_frames().any(super::sharding::shards_gradients)
+    }
+
     pub fn kind(&self, block: &Lifetime) -> Kind {
         self.labelled_kinds.get(block).map_or_else(|| self.infer_kind(block), |label| label.kind)
     }

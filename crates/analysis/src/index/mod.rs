@@ -3,6 +3,7 @@
 //! A *moment* is a count of a device's events, so moment 0 is before the first event. A *site* is the
 //! line of code that an allocation is blamed on.
 
+pub mod batch;
 pub mod block_facts;
 pub mod calls;
 pub mod device;

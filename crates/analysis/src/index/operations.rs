@@ -7,6 +7,10 @@ pub enum Operation {
     LoadsFile,
     /// The update of many weights at once, which torch's optimizers do by default.
     ForeachUpdate,
+    /// The update of one weight after another, which they do otherwise.
+    LoopUpdate,
+    /// Transformers adds to its cache of keys and values.
+    FillsCache,
     DdpBuckets,
     /// FSDP gathers the weights of one unit into one block.
     GathersUnit,
@@ -22,6 +26,8 @@ const FUNCTIONS: &[(&str, &str, Operation)] = &[
     ("torch/serialization.py", "load", Operation::LoadsFile),
     ("safetensors/torch.py", "load", Operation::LoadsFile),
     ("torch/optim/", "_multi_tensor_", Operation::ForeachUpdate),
+    ("torch/optim/", "_single_tensor_", Operation::LoopUpdate),
+    ("transformers/cache_utils.py", "update", Operation::FillsCache),
     ("torch/nn/parallel/distributed.py", "_ddp_init_helper", Operation::DdpBuckets),
     ("torch/nn/parallel/distributed.py", "_pre_forward", Operation::DdpBuckets),
     ("/fsdp/", "_alloc_padded_unsharded_flat_param", Operation::GathersUnit),

@@ -109,7 +109,7 @@ pub struct MissingRanks {
 
 impl JobEnd {
     /// Whether the job is known to have run to its end, with all of it recorded.
-    pub(crate) fn is_complete_success(&self) -> bool {
+    pub fn is_complete_success(&self) -> bool {
         self.outcome.is_success() && self.is_recorded_to_the_end
     }
 

@@ -3,14 +3,17 @@
 use memgauge_units::size::format;
 
 use super::{causes, counted, in_step, sentences};
-use crate::cures::Cure;
+use crate::cures::CacheCure;
 use crate::cures::allocator_settings::{Effect, Recommendation, SettingsVerdict};
 
-pub fn describe(cure: &Cure) -> String {
+pub const LEGACY_IPC: &str = "Expandable segments do not work with legacy CUDA IPC, which some jobs use \
+    to share tensors with an inference server.";
+
+pub fn describe(cure: &CacheCure) -> String {
     match cure {
-        Cure::StrandedCache { cause, .. } => causes::describe(cause).whole(),
-        Cure::AllocatorSettings(verdict) => allocator_settings(verdict),
-        Cure::FittingSetting { variable, setting } => {
+        CacheCure::StrandedCache { cause, .. } => causes::describe(cause).whole(),
+        CacheCure::AllocatorSettings(verdict) => allocator_settings(verdict),
+        CacheCure::FittingSetting { variable, setting } => {
             let (action, condition) = change(variable, setting);
             format!("{action} In a replay with {condition}, the whole job fits.")
         }
@@ -18,7 +21,7 @@ pub fn describe(cure: &Cure) -> String {
 }
 
 /// What to do, and how to refer to the result.
-fn change(variable: &str, setting: &str) -> (String, &'static str) {
+pub fn change(variable: &str, setting: &str) -> (String, &'static str) {
     match setting {
         "" => (format!("Unset {variable}."), "the default settings"),
         setting => (format!("Try {variable}={setting}."), "this setting"),
@@ -69,9 +72,6 @@ fn recommendation(change: &Recommendation) -> String {
     sentences![
         action,
         format!("In a replay with {condition}, {effect}."),
-        change.breaks_legacy_ipc.then_some(
-            "Expandable segments do not work with legacy CUDA IPC, which some jobs use to share \
-             tensors with an inference server."
-        ),
+        change.breaks_legacy_ipc.then_some(LEGACY_IPC),
     ]
 }

@@ -7,7 +7,7 @@ use super::outcome::{after_steps, describe_exit};
 use super::{
     causes, counted, growth, in_step, origin_of_change, out_of_memory, seconds, sentences, subject,
 };
-use crate::cures::Cure;
+use crate::cures::CacheCure;
 use crate::detect::Evidence;
 use crate::detect::cycle::{Cycle, CycleProof};
 use crate::detect::gc_stall::GcStall;
@@ -19,7 +19,7 @@ use crate::detect::truncated::{EarlyEnd, Truncated};
 use crate::detect::wrong_device::WrongDevice;
 
 /// `cures` are those of the same device.
-pub fn describe(evidence: &Evidence, cures: &[Cure]) -> String {
+pub fn describe(evidence: &Evidence, cures: &[CacheCure]) -> String {
     match evidence {
         Evidence::OutOfMemory(failure) => out_of_memory::finding(failure, cures),
         Evidence::Killed(found) => killed(found),

@@ -1,5 +1,6 @@
 //! The only place where evidence becomes English. No code reads a message.
 
+pub mod advise;
 pub mod blocks;
 pub(crate) mod causes;
 pub(crate) mod caveats;

@@ -4,7 +4,7 @@ use memgauge_units::size::format;
 
 use super::causes::{self, Words};
 use super::{blocks, counted, cures, in_step, origin, sentences};
-use crate::cures::Cure;
+use crate::cures::CacheCure;
 use crate::detect::causes::general::General;
 use crate::detect::causes::{Cause, Problem};
 use crate::detect::need::{Basis, Need};
@@ -23,7 +23,7 @@ pub fn cause(cause: OomCause) -> &'static str {
 }
 
 /// Where and when it happened, the first cause with its fix, and the allocator's state.
-pub fn finding(failure: &OutOfMemory, cures: &[Cure]) -> String {
+pub fn finding(failure: &OutOfMemory, cures: &[CacheCure]) -> String {
     let survived = if failure.survived { ", which the job survived" } else { "" };
     sentences![
         format!("Out of memory on {}{}{survived}.", failure.device, in_step(failure.step)),
@@ -33,7 +33,7 @@ pub fn finding(failure: &OutOfMemory, cures: &[Cure]) -> String {
 }
 
 /// The fix for fragmentation is a setting, if a replay has found one.
-pub fn describe_cause(cause: &Cause, cures: &[Cure]) -> Words {
+pub fn describe_cause(cause: &Cause, cures: &[CacheCure]) -> Words {
     let words = causes::describe(cause);
     let setting = cures.iter().find(|cure| cure.setting().is_some());
     match (&cause.problem, setting) {

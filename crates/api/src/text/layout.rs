@@ -46,8 +46,13 @@ pub fn paragraph(text: &str) -> String {
 
 /// A paragraph with a short label in a column of its own.
 pub fn labelled(style: Style, label: &str, text: &str) -> String {
-    let (label, indent) = (format!("{style}{label:7}{style:#}"), " ".repeat(7));
-    fill(text, textwrap::Options::new(WIDTH).initial_indent(&label).subsequent_indent(&indent))
+    hanging(&format!("{style}{label:7}{style:#}"), text)
+}
+
+/// A paragraph whose lines all start where the first does, after `prefix`.
+pub fn hanging(prefix: &str, text: &str) -> String {
+    let indent = " ".repeat(display_width(prefix));
+    fill(text, textwrap::Options::new(WIDTH).initial_indent(prefix).subsequent_indent(&indent))
 }
 
 fn fill(text: &str, options: textwrap::Options<'_>) -> String {

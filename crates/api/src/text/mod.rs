@@ -1,7 +1,9 @@
 //! Answers as text. It carries colour codes, which are taken out unless it goes to a terminal.
 
+mod advise;
 mod compare;
 mod findings;
+mod fit;
 mod holders;
 mod layout;
 mod leaks;
@@ -13,7 +15,9 @@ mod tune;
 
 use std::path::PathBuf;
 
+pub use advise::advise;
 pub use compare::{NOTHING_TO_COMPARE, check, diff};
+pub use fit::{fit, fit_failure, fit_name, fit_notes};
 pub use layout::clean;
 use layout::{BAD, BOLD, DIM, GOOD, paint, table};
 pub use leaks::leaks;
@@ -39,17 +43,18 @@ pub fn next_step(run: &Run, paths: &[PathBuf]) -> String {
     let command = match run.leaks().leaks.len() {
         2.. => "leaks",
         _ if has_advice => "tune",
+        _ if lead.report.best_cure.is_some() => "advise",
         _ => "view",
     };
     format!("\n{} memgauge {command} {path}\n", paint(DIM, "Next:"))
 }
 
-/// A path as one word of a command that the user may paste into a shell.
-fn shell_word(path: &str) -> String {
-    let path = clean(path);
-    match path.chars().all(|c| c.is_alphanumeric() || "/._-+=:,@".contains(c)) {
-        true => path,
-        false => format!("'{}'", path.replace('\'', r"'\''")),
+/// Text as one word of a command that the user may paste into a shell.
+pub fn shell_word(text: &str) -> String {
+    let word = clean(text);
+    match !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "/._-+=:,@".contains(c)) {
+        true => word,
+        false => format!("'{}'", word.replace('\'', r"'\''")),
     }
 }
 

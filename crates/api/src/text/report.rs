@@ -121,7 +121,11 @@ fn verdict(run: &Run, lead: &NamedDevice<'_>, report: &Report) -> String {
     let causes = oom.causes.iter().take(if oom.survived { 1 } else { CAUSES });
     let causes = ["Cause:", "Also:"].into_iter().zip(causes).map(|(label, it)| cause(label, it));
     let start = start + &survived.unwrap_or_default();
-    join([start].into_iter().chain(causes).chain([paragraph(&clean(&oom.message))]))
+    let best = device.best_cure.iter().map(|cure| {
+        let text = format!("{} {}", cure.words.action, cure.words.effect);
+        labelled(GOOD.bold(), "Best:", &clean(&text))
+    });
+    join([start].into_iter().chain(causes).chain(best).chain([paragraph(&clean(&oom.message))]))
 }
 
 fn cause(label: &str, cause: &Cause) -> String {

@@ -88,7 +88,7 @@ impl Pages {
     fn open(&mut self, kind: StreamKind) -> &mut Option<OpenPage> {
         match kind {
             StreamKind::Stretch => &mut self.open_stretch,
-            StreamKind::Digest | StreamKind::Rerun => &mut self.open_digest,
+            _ => &mut self.open_digest,
         }
     }
 
@@ -105,7 +105,7 @@ impl Pages {
         };
         match kind {
             StreamKind::Stretch => self.stretches.entry(stretch).or_default().push(page),
-            StreamKind::Digest | StreamKind::Rerun => self.digests.push_back(page),
+            _ => self.digests.push_back(page),
         }
         Ok(page)
     }

@@ -48,8 +48,29 @@ impl Amendment {
         self.write_at(Status::AT as u64, &status.encode())
     }
 
-    /// Adds what a device needed when the job was run again, on a new page at the end of the file.
+    /// Adds what a device needed when the job was run again.
     pub fn add_rerun(&mut self, rerun: &Rerun) -> io::Result<()> {
+        let payload = &serde_json::to_vec(rerun)?;
+        let part = u32::from(rerun.device_index) | u32::from(rerun.has_other_guesses) << 8;
+        self.add_page(Chunk { kind: StreamKind::Rerun, stretch: 0, part, payload })
+    }
+
+    /// Adds the whole capture of that run, unless this file would outgrow its size cap.
+    pub fn add_unlimited_run(&mut self, capture: &[u8]) -> io::Result<()> {
+        let page_len = self.header.page_len as usize;
+        let parts = capture.chunks(page_len.saturating_sub(Chunk::OVERHEAD).max(1));
+        // The file's last page is filled up first.
+        let added = (parts.len() + 1).saturating_mul(page_len) as u64;
+        if self.file.metadata()?.len().saturating_add(added) > self.header.metadata.size_cap {
+            return Ok(());
+        }
+        (0..).zip(parts).try_for_each(|(part, payload)| {
+            self.add_page(Chunk { kind: StreamKind::UnlimitedRun, stretch: 0, part, payload })
+        })
+    }
+
+    /// Writes a chunk on a new page at the end of the file.
+    fn add_page(&mut self, chunk: Chunk<'_>) -> io::Result<()> {
         let (page_len, pages_at) = (
             u64::from(self.header.page_len.max(1)),
             self.ring_at + u64::from(self.header.ring_len),
@@ -57,9 +78,8 @@ impl Amendment {
         let pages_len = self.file.metadata()?.len().checked_sub(pages_at);
         let pages_len = pages_len.filter(|_| !self.header.is_open());
         let pages_len = pages_len.ok_or_else(|| io::Error::other("the capture is not closed"))?;
-        let (payload, mut bytes) = (&serde_json::to_vec(rerun)?, Vec::new());
-        let part = u32::from(rerun.device_index) | u32::from(rerun.has_other_guesses) << 8;
-        Chunk { kind: StreamKind::Rerun, stretch: 0, part, payload }.encode(&mut bytes);
+        let mut bytes = Vec::new();
+        chunk.encode(&mut bytes);
         self.write_at(pages_at + pages_len.next_multiple_of(page_len), &bytes)
     }
 

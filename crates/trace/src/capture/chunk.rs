@@ -11,6 +11,8 @@ coded_enum! {
         Digest = 2,
         /// A [`Rerun`](crate::Rerun) as JSON, not compressed. It is added after the capture is closed.
         Rerun = 3,
+        /// The whole capture of that second run, which had no limit. It is not compressed again.
+        UnlimitedRun = 4,
     }
 }
 

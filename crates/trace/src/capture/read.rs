@@ -47,6 +47,8 @@ pub fn read(
     let (mut streams, pages_len) = read_pages(&mut input, header.page_len)?;
     let reruns = streams.remove(&(0, StreamKind::Rerun)).unwrap_or_default();
     let reruns = reruns.values().filter_map(|json| serde_json::from_slice(json).ok()).collect();
+    let unlimited = streams.remove(&(0, StreamKind::UnlimitedRun)).unwrap_or_default();
+    let unlimited_capture = joined(&unlimited);
     // Adds the latest stretch, which begins at `begin` and goes on in the ring and on the stage.
     let add_latest = |assembler: &mut Assembler, mut bytes: Vec<u8>, begin: Position| {
         let (pages_end, end) = (begin.after(&bytes), header.committed);
@@ -98,7 +100,13 @@ pub fn read(
     crate::generated_code::attribute(&mut assembler.trace);
     let Header { metadata, exits, .. } = header;
     let info = CaptureInfo { metadata, ending, exits, capped: status.capped, damaged };
-    Ok(Trace { origin: Origin::Capture(info.into()), rank: status.rank, reruns, ..assembler.trace })
+    Ok(Trace {
+        origin: Origin::Capture(info.into()),
+        rank: status.rank,
+        reruns,
+        unlimited_capture,
+        ..assembler.trace
+    })
 }
 
 /// Reads stretches of raw records that never went into a file, oldest first.
@@ -124,13 +132,15 @@ fn read_pages(input: &mut impl Read, page_len: u32) -> std::io::Result<(Streams,
     }
 }
 
-/// Decompresses a stream from part 0 up to the first missing part, and to at most `bytes_left`
-/// bytes.
+/// The payloads from part 0 up to the first missing part.
+fn joined(parts: &BTreeMap<u32, Vec<u8>>) -> Vec<u8> {
+    let consecutive = (0..).zip(parts).take_while(|(wanted, (part, _))| wanted == *part);
+    consecutive.flat_map(|(_, (_, payload))| payload).copied().collect()
+}
+
+/// Decompresses a stream, to at most `bytes_left` bytes.
 fn decompress(parts: &BTreeMap<u32, Vec<u8>>, bytes_left: u64) -> Vec<u8> {
-    let mut compressed = Vec::new();
-    for (_, (_, payload)) in (0..).zip(parts).take_while(|(wanted, (part, _))| wanted == *part) {
-        compressed.extend(payload);
-    }
+    let compressed = joined(parts);
     let mut bytes = Vec::new();
     if let Ok(decoder) = zstd::Decoder::with_buffer(&compressed[..]) {
         // An open or cut stream ends in an error, after all of its whole blocks.

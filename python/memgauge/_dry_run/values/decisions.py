@@ -24,10 +24,12 @@ _LIBRARIES = tuple(sysconfig.get_path(it) + os.sep for it in ("stdlib", "purelib
 
 # What these read decides nothing. The first prints a tensor, and the second validates arguments.
 # The third is `SyncBatchNorm`, whose exact counts are marked as guesses as they travel with some.
+# The last draws initial weights again until all are within bounds, which other guesses never are.
 _HARMLESS = (
     torch._tensor_str.__file__,
     torch.distributions.distribution.__file__,
     torch.nn.modules._functions.__file__,
+    torch.nn.init.__file__,
 )
 
 # As in `if loss.isnan() or loss > 100`. A dry run assumes that the job does not diverge.

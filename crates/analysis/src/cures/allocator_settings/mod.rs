@@ -3,7 +3,7 @@
 pub mod setup;
 mod verdict;
 
-use memgauge_allocator::{Limits, Refusal, Settings};
+use memgauge_allocator::{Limits, Refusal, Script, Settings};
 use memgauge_trace::{DeviceKind, DeviceTrace, Rerun, Trace};
 use rayon::prelude::*;
 use setup::{SEGMENT_ROUNDING, Setup};
@@ -12,10 +12,12 @@ pub use verdict::{Candidate, Effect, Recommendation, SettingsVerdict};
 use crate::index::device::DeviceIndex;
 use crate::index::usage::UsageScan;
 
+const EXPANDABLE: &str = "expandable_segments:True";
+
 /// The settings that `tune` tries by default. The first of equals wins, so the simplest come first.
 const SEARCH: [&str; 8] = [
     "",
-    "expandable_segments:True",
+    EXPANDABLE,
     "max_split_size_mb:512",
     "roundup_power2_divisions:8",
     "max_split_size_mb:128",
@@ -73,10 +75,10 @@ pub enum ReplayCaveat {
 }
 
 /// Settings of the allocator, as text and as parsed.
-#[derive(Clone)]
-struct Trial {
-    text: String,
-    settings: Settings,
+#[derive(Debug, Clone)]
+pub struct Trial {
+    pub text: String,
+    pub settings: Settings,
 }
 
 /// The result of a full search.
@@ -110,7 +112,7 @@ pub fn search(
     let mut trials = vec![Trial { text: setup.text.clone(), settings: setup.settings.clone() }];
     trials.extend(if user_trials.is_empty() { variations(&setup, &SEARCH) } else { user_trials });
     let replay = |trial: &Trial| Candidate {
-        smallest_capacity_bytes: smallest_capacity(&setup, &trial.settings),
+        smallest_capacity_bytes: smallest_capacity(&setup, &setup.script, &trial.settings),
         ..Candidate::new(&trial.text, setup.replay(&trial.settings, limits))
     };
     // We may be inside a Python process that forks, and rayon's global pool would not survive that.
@@ -157,13 +159,13 @@ pub fn quick_search(index: &DeviceIndex<'_>) -> Option<SettingsVerdict> {
 
 /// The smallest device on which a dry run's requests succeed, including the overhead.
 pub fn needed_capacity(index: &DeviceIndex<'_>) -> Option<u64> {
-    let setup = simulated_setup(index)?;
-    smallest_capacity(&setup, &setup.settings)
+    let setup = setup_of(index)?;
+    smallest_capacity(&setup, &setup.script, &setup.settings)
 }
 
 /// What a device needed in a dry run in which no request was refused.
 pub fn measure_rerun(index: &DeviceIndex<'_>, is_complete: bool) -> Option<Rerun> {
-    let (setup, capacity) = (simulated_setup(index)?, index.capacity()?);
+    let (setup, capacity) = (setup_of(index)?, index.capacity()?);
     let limits = setup.limits_on_a_device_of(capacity);
     let trials =
         variations(&setup, &SEARCH[..QUICK_SEARCH_LEN]).into_iter().filter(|_| is_complete);
@@ -177,7 +179,7 @@ pub fn measure_rerun(index: &DeviceIndex<'_>, is_complete: bool) -> Option<Rerun
         steps: index.step_count(),
         total_bytes: crate::detect::guesses::total_bytes(index),
         peak_reserved_bytes: index.usage.peak.reserved,
-        needed_bytes: smallest_capacity(&setup, &setup.settings)?,
+        needed_bytes: smallest_capacity(&setup, &setup.script, &setup.settings)?,
         margin: crate::detect::estimates::margin(index),
         peak_requested_bytes: index.usage.peak.requested,
         is_complete,
@@ -186,9 +188,32 @@ pub fn measure_rerun(index: &DeviceIndex<'_>, is_complete: bool) -> Option<Rerun
     })
 }
 
-fn simulated_setup(index: &DeviceIndex<'_>) -> Option<Setup> {
+/// The allocator of a device. That of a simulated one has the overhead that was set aside.
+pub fn setup_of(index: &DeviceIndex<'_>) -> Option<Setup> {
     let setup = Setup::new(index.trace, index.history, &index.usage, None).ok()?;
-    Some(Setup { outside: index.overhead(), ..setup })
+    Some(Setup { outside: index.overhead().or(setup.outside), ..setup })
+}
+
+/// The recorded settings with expandable segments, unless those are on or are not supported.
+pub fn expandable(setup: &Setup) -> Option<Trial> {
+    variations(setup, &[EXPANDABLE]).pop().filter(|_| !setup.settings.expandable)
+}
+
+/// The setting that `tune` recommends, or else the one that needs the smallest device, with what it
+/// saves.
+pub fn best_setting(index: &DeviceIndex<'_>, capacity: Option<u64>) -> Option<(Trial, u64)> {
+    let search = search(index.trace, index.history, &[], None).ok()?;
+    let needed = |candidate: &Candidate| candidate.smallest_capacity_bytes;
+    let (best, saved) = match search.verdict.recommendation().filter(|_| capacity.is_none()) {
+        Some(change) if change.saved_bytes() > 0 => (&change.best, change.saved_bytes()),
+        _ => {
+            let (recorded, others) = search.candidates.split_first()?;
+            let best =
+                others.iter().filter(|it| needed(it).is_some()).min_by_key(|it| needed(it))?;
+            (best, needed(recorded)?.saturating_sub(needed(best)?))
+        }
+    };
+    Some((parse(&best.setting).ok()?, saved))
 }
 
 /// Accepts a setting as it would be pasted from a shell, with the variable's name and quotes.
@@ -222,11 +247,12 @@ fn variations(setup: &Setup, options: &[&str]) -> Vec<Trial> {
 
 /// The smallest device that a bisection finds to work. A larger device can occasionally be worse, so
 /// an even smaller one may work too.
-fn smallest_capacity(setup: &Setup, settings: &Settings) -> Option<u64> {
+pub fn smallest_capacity(setup: &Setup, script: &Script, settings: &Settings) -> Option<u64> {
     let outside = setup.outside.unwrap_or(0);
-    let works = |capacity| !setup.replay(settings, setup.limits_on_a_device_of(capacity)).oom;
-    let unlimited = setup.replay(settings, Limits::default());
-    let mut too_small = setup.script.peaks.requested.saturating_add(outside);
+    let works =
+        |capacity| !setup.replay_other(script, settings, setup.limits_on_a_device_of(capacity)).oom;
+    let unlimited = setup.replay_other(script, settings, Limits::default());
+    let mut too_small = script.peaks.requested.saturating_add(outside);
     let mut enough = unlimited.peak_reserved.saturating_add(outside);
     // If the allocator may use only a fraction of the device, the device must be larger.
     if settings.fraction < 1.0 || setup.limits().cap.is_some() {

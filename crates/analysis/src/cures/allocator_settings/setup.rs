@@ -94,7 +94,12 @@ impl Setup {
     }
 
     pub fn replay(&self, settings: &Settings, limits: Limits) -> Outcome {
-        self.script.replay(settings, self.fidelity.rules, limits)
+        self.replay_other(&self.script, settings, limits)
+    }
+
+    /// Replays other requests than the recorded ones on the same allocator.
+    pub fn replay_other(&self, script: &Script, settings: &Settings, limits: Limits) -> Outcome {
+        script.replay(settings, self.fidelity.rules, limits)
     }
 }
 

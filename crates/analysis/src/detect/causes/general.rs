@@ -4,10 +4,10 @@ use memgauge_trace::LayerId;
 
 use super::scene::Scene;
 use super::{Cause, Problem, optimizer};
-use crate::index::block_facts::{bytes_of, grouped, majority};
+use crate::index::batch::Batch;
+use crate::index::block_facts::{bytes_of, grouped};
 use crate::index::kinds::Kind;
 use crate::index::live_blocks::LiveBlock;
-use crate::index::sharding;
 use crate::index::stack_roles::Phase;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,13 +31,6 @@ pub enum General {
     Fragmentation,
     PendingFrees,
     OutsideAllocator,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Batch {
-    One,
-    Many,
-    Unknown,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -150,7 +143,7 @@ pub fn model_state(scene: &Scene<'_, '_>) -> ModelState {
         parameters: bytes_of(&weights),
         gradients: scene.bytes_of_kind(Kind::Gradients).max(trainable.min(bytes_of(&weights))),
         optimizer_state: scene.bytes_of_kind(Kind::OptimizerState).saturating_add(to_come),
-        is_sharded: scene.index.trace.stacks.all_frames().any(sharding::shards_gradients),
+        is_sharded: scene.index.is_sharded(),
         is_float32: is_float32(scene, &weights),
     }
 }
@@ -161,28 +154,7 @@ fn is_float32(scene: &Scene<'_, '_>, blocks: &[&LiveBlock]) -> bool {
     crate::index::total(others.map(|block| block.lifetime.size)) < bytes_of(blocks) / 4
 }
 
-/// The batch is the first dimension of the model's input, and of most tensors with three or more.
 fn batch(scene: &Scene<'_, '_>) -> Batch {
-    let leading = |block: &LiveBlock, least: usize| {
-        scene
-            .shape(block)
-            .filter(|shape| shape.sizes.len() >= least)
-            .map(|shape| shape.sizes[0] == 1)
-    };
     let data = scene.all.iter().filter(|block| scene.is_data(block));
-    let (inside, outside): (Vec<_>, Vec<_>) =
-        data.partition(|it| scene.context(it).layer != LayerId::default());
-    let inside: Vec<_> = inside.into_iter().filter(|it| scene.is_from_this_iteration(it)).collect();
-    let first_inside = inside.first().map_or(scene.moment, |block| block.lifetime.from);
-    let input = outside
-        .iter()
-        .rev()
-        .filter(|it| it.lifetime.from < first_inside)
-        .find_map(|it| leading(it, 2));
-    let deep: Vec<_> = inside.into_iter().filter(|block| leading(block, 3).is_some()).collect();
-    match (input, majority(&deep, |block| leading(block, 3)).map(|(is_one, _)| is_one)) {
-        (Some(true), _) | (_, Some(true)) => Batch::One,
-        (Some(false), _) => Batch::Many,
-        (None, _) => Batch::Unknown,
-    }
+    scene.index.batch(data.map(|block| &block.lifetime), scene.iteration_start)
 }

@@ -158,12 +158,18 @@ impl Cause {
 
 /// Runs every search, and takes the blocks that they explain out of the scene.
 pub fn specific(scene: &mut Scene<'_, '_>) -> Vec<Cause> {
+    claims(scene).into_iter().map(|claim| claim.cause).collect()
+}
+
+/// The same causes, with their blocks.
+pub fn claims(scene: &mut Scene<'_, '_>) -> Vec<Claim> {
     let mut causes = Vec::new();
     for search in SEARCHES {
         for claim in search(scene) {
             // Ignore causes under 1% of the memory.
             if claim.cause.bytes > scene.bytes / 100 {
-                causes.push(scene.settle(claim));
+                scene.settle(&claim);
+                causes.push(claim);
             }
         }
     }

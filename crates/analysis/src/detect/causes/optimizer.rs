@@ -30,8 +30,7 @@ pub fn temporaries(scene: &Scene<'_, '_>) -> Vec<Claim> {
     if blocks.is_empty() {
         return Vec::new();
     }
-    let groups = scene.setup.iter().flat_map(|setup| &setup.parameter_groups);
-    let largest = groups.max_by_key(|group| group.trainable_bytes);
+    let largest = scene.setup.as_ref().and_then(largest_group);
     let optimizer = largest.map(|group| group.optimizer.clone());
     let line = optimizer.as_ref().and_then(|class| scene.line_with(&[&format!("{class}(")]));
     // A failure comes partway through the temporaries, which would cover the whole group.
@@ -39,6 +38,10 @@ pub fn temporaries(scene: &Scene<'_, '_>) -> Vec<Claim> {
         largest.filter(|_| scene.request.is_some()).map_or(0, |group| group.trainable_bytes);
     let claim = scene.claim(Problem::OptimizerTemporaries(Temporaries { optimizer }), &blocks);
     vec![claim.freeing(bytes_of(&blocks).max(whole)).changed_at(line)]
+}
+
+pub fn largest_group(setup: &TrainingSetup) -> Option<&ParameterGroup> {
+    setup.parameter_groups.iter().max_by_key(|group| group.trainable_bytes)
 }
 
 /// The state that the optimizers have yet to create. Only torch's own are counted.

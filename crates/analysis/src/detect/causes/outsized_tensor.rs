@@ -15,7 +15,7 @@ use crate::index::stack_roles::Phase;
 const MIN_POSITIONS: u64 = 256;
 
 /// With fewer classes than this, logits are no larger than a layer's other tensors.
-const MIN_CLASSES: u64 = 4096;
+pub const MIN_CLASSES: u64 = 4096;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum OutsizedTensor {

@@ -31,7 +31,7 @@ pub struct Scene<'a, 'trace> {
 /// A cause, with the blocks that it explains.
 pub struct Claim {
     pub cause: Cause,
-    blocks: Vec<(u64, u64)>,
+    pub blocks: Vec<(u64, u64)>,
 }
 
 impl Claim {
@@ -141,8 +141,7 @@ impl<'a, 'trace> Scene<'a, 'trace> {
         Claim { cause, blocks: blocks.iter().map(|block| block.lifetime.key()).collect() }
     }
 
-    pub(super) fn settle(&mut self, Claim { cause, blocks }: Claim) -> Cause {
-        self.claimed.extend(blocks);
-        cause
+    pub(super) fn settle(&mut self, claim: &Claim) {
+        self.claimed.extend(&claim.blocks);
     }
 }

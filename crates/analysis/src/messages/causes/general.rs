@@ -3,7 +3,8 @@
 use memgauge_units::size::format;
 
 use super::{Phrases, Words};
-use crate::detect::causes::general::{Batch, General, ModelState};
+use crate::detect::causes::general::{General, ModelState};
+use crate::index::batch::Batch;
 use crate::messages::sentences;
 
 pub fn describe(general: General, phrases: &Phrases) -> Words {
@@ -53,7 +54,7 @@ pub fn describe(general: General, phrases: &Phrases) -> Words {
 fn smaller_input(batch: Batch, smaller_batch: &'static str) -> &'static str {
     match batch {
         Batch::One => "a shorter or smaller input",
-        Batch::Many => smaller_batch,
+        Batch::Many(_) => smaller_batch,
         Batch::Unknown => "a smaller input in each call",
     }
 }

@@ -1,0 +1,100 @@
+//! A smaller batch. In training, gradients are accumulated to make up for it.
+
+use super::job::Job;
+use super::schedule::{Block, Bound, Extent, Schedule, Slot, Time};
+use crate::index::batch::Batch;
+use crate::index::kinds::Kind;
+use crate::index::site::Site;
+use crate::index::stack_roles::Phase;
+
+/// The most parts that a batch is cut into.
+const MAX_PARTS: u64 = 1024;
+
+#[derive(Debug, Clone)]
+pub struct SmallerBatch {
+    pub is_inference: bool,
+    /// The batch as it was recorded.
+    pub recorded: Batch,
+    /// How many of the new batches make up the old one.
+    pub parts: u64,
+    pub has_batch_norm: bool,
+    pub site: Option<Site>,
+}
+
+/// The smaller batches for training or for inference, the largest first.
+pub fn options(job: &Job<'_>, is_inference: bool) -> Vec<SmallerBatch> {
+    let phase = if is_inference { Phase::Inference } else { Phase::Forward };
+    let data = job.blocks.iter().filter(|block| block.extent == Extent::Batch);
+    let Some(largest) = data.clone().filter(|it| it.phase == phase).max_by_key(|it| it.size) else {
+        return Vec::new();
+    };
+    let moment = largest.from.moment;
+    let start = job.index.iteration_start(moment);
+    let end = job.index.phases.next(phase, moment).map_or(moment, |span| span.last);
+    let end = job.index.calls.next_start(moment).map_or(end, |next| next.min(end));
+    // The inputs may have been made before the iteration began.
+    let first_own = job.between(start, end).iter().find(|it| it.phase == phase);
+    let first_own = first_own.map_or(start, |block| block.from.moment);
+    let seen = data.filter(|it| it.from.moment <= end && it.until.moment > first_own);
+    let recorded = job.index.batch(seen.map(|block| block.origin), start);
+    let parts = match recorded {
+        Batch::One => Vec::new(),
+        Batch::Many(Some(size)) => {
+            (2..=size.min(MAX_PARTS)).filter(|parts| *parts == 2 || size % parts == 0).collect()
+        }
+        Batch::Many(None) | Batch::Unknown => vec![2],
+    };
+    let line = job.line_to_change(&["batch_size=", "batch_size ="]);
+    let site = line.or_else(|| job.call_site(largest)).or_else(|| job.site(largest));
+    let has_batch_norm = job.runs_code_in("torch/nn/modules/batchnorm.py");
+    let option =
+        |parts| SmallerBatch { is_inference, recorded, parts, has_batch_norm, site: site.clone() };
+    parts.into_iter().map(option).collect()
+}
+
+impl SmallerBatch {
+    /// The recorded size and the new one, if they are known.
+    pub fn sizes(&self) -> Option<(u64, u64)> {
+        let Batch::Many(Some(size)) = self.recorded else { return None };
+        Some((size, size.div_ceil(self.parts)))
+    }
+
+    pub fn apply<'a>(&self, job: &Job<'a>, schedule: &mut Schedule<'a>, bound: Bound) {
+        let factor =
+            self.sizes().map_or(1.0 / self.parts as f64, |(old, new)| new as f64 / old as f64);
+        let mut added = Vec::new();
+        for block in schedule.iter_mut().filter(|it| is_inference(job, it) == self.is_inference) {
+            if follows_batch(job, block, bound) {
+                block.scale(factor);
+            } else if let Some(pass) = job.pass_at(block.from.moment)
+                && (block.kind, block.phase) == (Kind::Gradients, Phase::Backward)
+                && block.until.moment > pass.end
+            {
+                // From the second part on, the gradient is there already, and the new one is added to it.
+                added.push(job.temporary_copy(block));
+                (block.from, block.phase) = (Time::after(pass.forward, Slot::Return), Phase::Other);
+            }
+        }
+        schedule.extend(added);
+    }
+}
+
+/// An input belongs to the pass that follows it.
+fn is_inference(job: &Job<'_>, block: &Block<'_>) -> bool {
+    let spans = &job.index.phases.all;
+    let next = spans.get(spans.partition_point(|span| span.last < block.origin.from));
+    next.or(spans.last()).is_some_and(|span| span.phase == Phase::Inference)
+}
+
+fn follows_batch(job: &Job<'_>, block: &Block<'_>, bound: Bound) -> bool {
+    let is_shared_by_all_rows = match job.shape(block) {
+        Some(shape) => shape.sizes.first().is_none_or(|&rows| rows == 1),
+        // With no shape, a block that is as large as a weight may be a copy of one.
+        None => {
+            bound == Bound::Most
+                && !job.index.trace.contexts.has_shapes()
+                && job.index.is_size_of_a_weight(block.size)
+        }
+    };
+    block.extent == Extent::Batch && !is_shared_by_all_rows
+}

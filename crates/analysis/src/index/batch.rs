@@ -1,0 +1,58 @@
+//! The size of a batch. It is the first dimension of the model's input, and of most tensors that have
+//! three dimensions or more.
+
+use std::collections::BTreeMap;
+
+use memgauge_trace::LayerId;
+
+use super::device::DeviceIndex;
+use super::lifetimes::Lifetime;
+use super::total;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Batch {
+    One,
+    /// The size is known if the input and the model's own tensors agree on it.
+    Many(Option<u64>),
+    Unknown,
+}
+
+impl DeviceIndex<'_> {
+    /// `data` are blocks that hold no weights, in the order of their allocation. Those that the model
+    /// allocated up to the moment `iteration_start` are ignored.
+    pub fn batch<'a>(
+        &self,
+        data: impl Iterator<Item = &'a Lifetime>,
+        iteration_start: u64,
+    ) -> Batch {
+        let leading = |block: &Lifetime, dimensions: usize| {
+            let shape = self.trace.contexts.shape(self.shape_of(block)?.tensor()?)?;
+            (shape.sizes.len() >= dimensions).then(|| shape.sizes[0])
+        };
+        let (mut inside, outside): (Vec<&Lifetime>, Vec<&Lifetime>) = data.partition(|block| {
+            self.trace.contexts.get(block.details.context).layer != LayerId::default()
+        });
+        inside.retain(|block| block.from > iteration_start && !block.inherited);
+        let first_inside = inside.first().map_or(u64::MAX, |block| block.from);
+        let mut inputs = outside.iter().rev().filter(|block| block.from < first_inside);
+        let input = inputs.find_map(|block| leading(block, 2));
+
+        let mut bytes = BTreeMap::<u64, u64>::new();
+        for (size, block) in inside.iter().filter_map(|it| Some((leading(it, 3)?, it))) {
+            let sum = bytes.entry(size).or_default();
+            *sum = sum.saturating_add(block.size);
+        }
+        let half = total(bytes.values().copied()) / 2;
+        let is_one_inside = bytes.get(&1).is_some_and(|&of_one| of_one > half);
+        match input {
+            _ if is_one_inside => Batch::One,
+            Some(1) => Batch::One,
+            Some(size) => {
+                // A layer may merge the batch with the positions. A whole dataset is not a batch.
+                let mut sizes = inside.iter().filter_map(|block| leading(block, 2));
+                Batch::Many(sizes.any(|it| it.checked_rem(size) == Some(0)).then_some(size))
+            }
+            None => Batch::Unknown,
+        }
+    }
+}

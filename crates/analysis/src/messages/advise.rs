@@ -1,0 +1,319 @@
+//! The words of `advise`: how to apply each cure, and what it costs.
+
+use memgauge_units::size::format;
+
+use super::{causes, counted, cures, sentences};
+use crate::cures::advisor::{Advisor, Peak, TOLERANCE};
+use crate::cures::change::Change;
+use crate::cures::checkpoint::Checkpoint;
+use crate::cures::chunk_loss::CHUNKS;
+use crate::cures::job::Job;
+use crate::cures::layer_groups::GroupName;
+use crate::cures::optimizers::Optimizer;
+use crate::cures::release::Released;
+use crate::cures::shard::Shard;
+use crate::cures::smaller_batch::SmallerBatch;
+use crate::cures::unfinished::Coverage;
+use crate::index::batch::Batch;
+use crate::index::kinds::Kind;
+use crate::index::site::Site;
+
+const FREE: &str = "It costs nothing.";
+
+/// A cure in words.
+#[derive(Debug, Clone)]
+pub struct Words {
+    /// What to change, and where.
+    pub action: String,
+    /// What that costs in time, precision or GPUs.
+    pub price: String,
+    /// What happens to the peak.
+    pub effect: String,
+}
+
+impl Words {
+    /// All three parts.
+    pub fn whole(&self) -> String {
+        sentences![&*self.action, &*self.price, &*self.effect]
+    }
+}
+
+/// A peak, or its range if that is wider than the error of any prediction.
+pub fn peak_or_range(least: u64, likely: u64, most: u64) -> String {
+    match (most - least) as f64 > likely as f64 * TOLERANCE {
+        true => format!("between {} and {}", format(least), format(most)),
+        false => format(likely),
+    }
+}
+
+pub(crate) fn of_change(
+    advisor: &Advisor<'_>,
+    change: &Change<'_>,
+    site: Option<&Site>,
+    before: u64,
+    peak: Peak,
+) -> Words {
+    let (job, at) =
+        (advisor.job, &site.map(|it| format!(" at {}", it.place())).unwrap_or_default());
+    let (action, price) = match change {
+        Change::Release(it) => (release(&it.what, at), FREE.into()),
+        Change::NoGrad(_) => (
+            format!(
+                "Put the call{at} under `torch.no_grad()`, since no backward pass uses its graph."
+            ),
+            FREE.into(),
+        ),
+        Change::FusedOptimizer(it) => fused_optimizer(job, it, at),
+        Change::Optimizer8Bit(it) => optimizer_8bit(job, it, at),
+        Change::Autocast(_) => (
+            match job.uses_trainer {
+                true => format!("Compute in bfloat16: set `bf16=True`{at}."),
+                false => format!(
+                    "Run the model and the loss{at} under `torch.autocast(\"{}\", torch.bfloat16)`.",
+                    job.index.device().kind.name()
+                ),
+            },
+            "Products keep 8 bits of precision instead of 24, and are usually faster.".into(),
+        ),
+        Change::SmallerBatch(it) => smaller_batch(job, it, at),
+        Change::ChunkLoss(_) => chunk_loss(job, at),
+        Change::Checkpoint(it) => {
+            let percent = (change.added_time(job) * 100.0).ceil();
+            let price =
+                format!("They run twice, which adds about {percent}% to a step's arithmetic.");
+            (checkpoint(job, it, at), price)
+        }
+        Change::Shard(it) => shard(job, it, at),
+        Change::Allocator(it) => {
+            let variable = advisor.allocator().map_or("", |setup| setup.variable);
+            let price = if it.settings.expandable { cures::LEGACY_IPC } else { FREE };
+            (cures::change(variable, &it.text).0, price.into())
+        }
+    };
+    let after = peak_or_range(peak.least, peak.likely, peak.most);
+    let effect = match change {
+        Change::Allocator(_) => {
+            format!("The job needs {} less.", format(before.saturating_sub(peak.likely)))
+        }
+        _ if advisor.coverage == Coverage::Partial => {
+            format!("The peak as far as it is known falls from {} to {after}.", format(before))
+        }
+        _ => format!("The peak falls from {} to {after}.", format(before)),
+    };
+    Words { action, price, effect }
+}
+
+fn release(what: &Released, at: &str) -> String {
+    match what {
+        Released::Outputs(variable) => format!(
+            "Keep only the loss from the call{at}, and delete its other outputs before backward(), once \
+             any metrics are computed. {} keeps them through the backward pass.",
+            variable.as_ref().map_or("A variable".into(), |path| format!("`{path}`"))
+        ),
+        Released::Gradients { are_zeroed: true } => format!(
+            "Call `zero_grad(set_to_none=True)`{at} right after the optimizer's step. The gradients are \
+             never freed now."
+        ),
+        Released::Gradients { are_zeroed: false } => format!(
+            "Move `zero_grad()`{at} to right after the optimizer's step. The old gradients stay through \
+             the next forward pass now."
+        ),
+        Released::Cause(cause) => causes::describe(cause).whole(),
+    }
+}
+
+fn fused_optimizer(job: &Job<'_>, optimizer: &Optimizer, at: &str) -> (String, String) {
+    let class = optimizer.class.as_deref().unwrap_or("the optimizer");
+    let action = match () {
+        _ if !optimizer.has_fused_form() => {
+            let action = format!(
+                "Pass `foreach=False` to {class}{at}, so that it updates one weight at a time."
+            );
+            return (action, "The update launches more kernels, and is slower.".into());
+        }
+        _ if job.uses_trainer && class == "AdamW" => {
+            format!("Set `optim=\"adamw_torch_fused\"`{at}")
+        }
+        _ => format!("Pass `fused=True` to {class}{at}"),
+    };
+    (format!("{action}, so that the update needs no temporaries."), FREE.into())
+}
+
+fn optimizer_8bit(job: &Job<'_>, optimizer: &Optimizer, at: &str) -> (String, String) {
+    let class = optimizer.class.as_deref().unwrap_or_default();
+    let how = match job.uses_trainer && class == "AdamW" {
+        true => format!("install bitsandbytes and set `optim=\"adamw_8bit\"`{at}"),
+        false => format!("use `bitsandbytes.optim.{class}8bit`{at}"),
+    };
+    (
+        format!("Keep the optimizer's state in 8 bits: {how}."),
+        "The state is rounded, so check that the loss falls as before.".into(),
+    )
+}
+
+fn smaller_batch(job: &Job<'_>, batch: &SmallerBatch, at: &str) -> (String, String) {
+    let SmallerBatch { parts, is_inference, .. } = *batch;
+    let of = if is_inference { "the batch of inference" } else { "the batch" };
+    let lower = match (batch.sizes(), batch.recorded) {
+        (Some((old, new)), _) => format!("Lower {of} from {old} to {new}{at}"),
+        (None, Batch::Unknown) => format!("If {of} is larger than 1, halve it{at}"),
+        (None, _) => format!("Halve {of}{at}"),
+    };
+    let action = match (is_inference, job.uses_trainer) {
+        (true, true) => format!("{lower}, with `per_device_eval_batch_size`."),
+        (true, false) => format!("{lower}."),
+        (false, true) => format!(
+            "{lower}, with `per_device_train_batch_size`, and multiply `gradient_accumulation_steps` by {parts}."
+        ),
+        (false, false) => {
+            format!(
+                "{lower}, and accumulate the gradients of {parts} such batches in place of each."
+            )
+        }
+    };
+    let statistics = batch.has_batch_norm && !is_inference;
+    let price = sentences![
+        "Smaller batches may use the GPU less well.",
+        statistics.then_some("Batch normalization sees fewer samples."),
+    ];
+    (action, price)
+}
+
+fn chunk_loss(job: &Job<'_>, at: &str) -> (String, String) {
+    let action = match job.uses_trainer {
+        true => format!(
+            "Compute the head and the loss in chunks: install liger-kernel and set `use_liger_kernel=True`{at}."
+        ),
+        false => format!(
+            "Compute the head and the loss{at} in {CHUNKS} chunks of positions, each under \
+             `torch.utils.checkpoint`, or use a fused linear cross-entropy."
+        ),
+    };
+    (action, "The head may run twice, and the job no longer gets the logits.".into())
+}
+
+fn checkpoint(job: &Job<'_>, &Checkpoint { group, count }: &Checkpoint<'_>, at: &str) -> String {
+    let all = group.layers.len();
+    let which =
+        if count == all { format!("all {all}") } else { format!("the first {count} of the {all}") };
+    let wrap = format!("call each through `torch.utils.checkpoint` with `use_reentrant=False`{at}");
+    let is_switchable = job.runs_code_in("transformers/modeling_layers.py");
+    let switch_on = match job.uses_trainer {
+        true => format!("set `gradient_checkpointing=True`{at}"),
+        false => "call `model.gradient_checkpointing_enable()`".into(),
+    };
+    match &group.name {
+        GroupName::Segments { path, count } => format!(
+            "Checkpoint the layers of {}: run it through `checkpoint_sequential` with {count} segments{at}. \
+             A segment must not start with an operator that works in place.",
+            if path.is_empty() { "the model".into() } else { format!("`{path}`") }
+        ),
+        GroupName::Unnamed => {
+            format!("Checkpoint {which} layers that are called in a row: {wrap}.")
+        }
+        GroupName::Class { class, paths } => {
+            let how = match () {
+                _ if !is_switchable || !job.is_switched_by_transformers(group) => wrap,
+                _ if count == all => switch_on,
+                _ => format!(
+                    "call `model.gradient_checkpointing_enable()`, and set `gradient_checkpointing = False` \
+                     on the last {}",
+                    all - count
+                ),
+            };
+            format!("Checkpoint {which} {class} layers (`{paths}`): {how}.")
+        }
+    }
+}
+
+fn shard(job: &Job<'_>, shard: &Shard<'_>, at: &str) -> (String, String) {
+    let units = match shard.units.map(|group| &group.name) {
+        Some(GroupName::Class { class, .. }) => format!("each {class} and then to the model"),
+        Some(_) => "each layer and then to the model".into(),
+        None => "the model".into(),
+    };
+    let how = match job.uses_trainer {
+        true => format!("turn on `fsdp`{at}, which applies `fully_shard` to {units}"),
+        false if job.of_kind(Kind::Communication).next().is_some() => {
+            format!("apply `fully_shard` to {units}, in place of DDP{at}")
+        }
+        false => format!("apply `fully_shard` to {units}{at}, before it is moved to the GPU"),
+    };
+    let ranks = shard.ranks;
+    let action =
+        format!("Shard the weights, gradients and optimizer state over {ranks} GPUs: {how}.");
+    let price = match ranks - shard.recorded_ranks {
+        0 => "Each step sends half as much again between the GPUs.".into(),
+        more => format!(
+            "It takes {}, each with a batch of this size.",
+            counted(more.into(), "more GPU")
+        ),
+    };
+    (action, price)
+}
+
+pub(crate) fn plan(
+    fits: Option<bool>,
+    changes: usize,
+    capacity: u64,
+    peak: Peak,
+    needed: Option<u64>,
+) -> String {
+    let (capacity, peak) = (format(capacity), peak_or_range(peak.least, peak.likely, peak.most));
+    let needs =
+        needed.map(|it| format!(", and it needs a device of {}", format(it))).unwrap_or_default();
+    match (fits, changes) {
+        (None, _) => format!("The job failed too early to tell what makes it fit in {capacity}."),
+        (Some(false), _) => format!(
+            "No combination of cures fits in {capacity}. With the strongest, the peak is {peak}{needs}."
+        ),
+        (Some(true), 0) => format!("The job fits in {capacity} as it is."),
+        (Some(true), _) => format!(
+            "To fit in {capacity}, make {}. The peak is then {peak}{needs}.",
+            if changes == 1 { "this change".into() } else { format!("these {changes} changes") }
+        ),
+    }
+}
+
+pub(crate) fn notes(advisor: &Advisor<'_>, has_plan: bool) -> Vec<String> {
+    let index = advisor.job.index;
+    let outside = advisor.allocator().map(|setup| setup.outside);
+    let notes = [
+        (
+            advisor.coverage == Coverage::Partial && !index.history.simulated,
+            "The recording ends at the failure, so the real peaks may be much higher. For whole figures, \
+             run the job under `memgauge dry-run`, and ask for advice on that.",
+        ),
+        (
+            advisor.coverage == Coverage::Partial && index.history.simulated,
+            "The dry run did not reach its end with no limit, so the real peaks may be much higher.",
+        ),
+        (
+            advisor.coverage == Coverage::Extrapolated,
+            "The iteration that failed is taken to go on as an earlier one did, at its own size.",
+        ),
+        (
+            index.trace.capture().is_none(),
+            "A snapshot has no shapes, layers or calls, so some cures are missing and others are ranges. \
+             `memgauge run` records them.",
+        ),
+        (
+            advisor.job.of_kind(Kind::BeforeRecording).next().is_some(),
+            "No cure applies to memory from before the recording, since it is not known what that holds.",
+        ),
+        (
+            has_plan && outside == Some(None),
+            "The memory that CUDA and NCCL take is not known, so all of the capacity goes to tensors.",
+        ),
+    ];
+    notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.to_owned()).collect()
+}
+
+/// The first line of `advise`.
+pub fn headline(peak: u64, is_lower_bound: bool, place: &str) -> String {
+    let at_least = if is_lower_bound { "at least " } else { "" };
+    format!("Tensors peak at {at_least}{} on {place}.", format(peak))
+}
+
+/// What stands in place of an empty list of cures.
+pub const NO_CURE: &str = "No single cure that memgauge knows lowers that by more than 1%.";
