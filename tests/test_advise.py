@@ -1,19 +1,27 @@
-"""Each cure that `advise` predicts is applied to the job, which must then peak where it was told."""
+"""Each cure that `advise` predicts is applied to the job, which must then peak as predicted."""
 
 import json
 import os
+import re
 
 import memgauge
 import pytest
+from playwright.sync_api import expect
 from support import PRELUDE, ROOT, MiB, cli
+from viewing import serving
 
 GiB = 1 << 30
 EVERY_MODEL = os.environ.get("MEMGAUGE_ALL_CURES")
+ROUGH = ("autocast", "no_grad", "fused_attention")
 
 # For each model: a batch whose activations make the peak, and one so small that the update does.
 BATCHES = {"llama": (4, 1), "vit": (64, 2), "cnn": (64, 2)}
-if EVERY_MODEL:
-    BATCHES |= {"hf_llama": (4, 1), "hf_vit": (64, 2), "hf_resnet": (64, 2)}
+BATCHES |= {"hf_llama": (4, 1), "hf_vit": (64, 2), "hf_resnet": (64, 2)}
+
+
+def models(*usual):
+    """`make test-cures` tries every cure on every model."""
+    return pytest.mark.parametrize("model", BATCHES if EVERY_MODEL else usual)
 
 
 def run(job, *arguments, options=(), code=0):
@@ -63,21 +71,18 @@ def apply(job, cures, *arguments, options=()):
 def assert_predicted(job, cure, *arguments):
     peak = apply(job, [cure], *arguments)
     least, likely, most = (cure[f"{it}peak_requested_bytes"] for it in ("min_", "", "max_"))
-    print(
-        f"{cure['kind']:16} {likely / peak - 1:+.2%} ({least / peak - 1:+.1%} to {most / peak - 1:+.1%})",
-        *arguments,
-    )
+    print(cure["kind"], *(f"{it / peak - 1:+.2%}" for it in (likely, least, most)), *arguments)
     if " to between " in cure["message"]:
         assert least <= peak <= most, cure
     else:
         assert likely == pytest.approx(peak, rel=0.03), cure
-    assert " to between " not in cure["message"] or cure["kind"] in ("autocast", "no_grad")
+    assert " to between " not in cure["message"] or cure["kind"] in ROUGH
     # What is in use is not offered again.
     if cure["kind"] != "smaller_batch":
         assert cure["kind"] not in by_kind(advise(job.out))
 
 
-@pytest.mark.parametrize("model", BATCHES)
+@models("llama", "cnn")
 def test_the_cures_for_activations(job, model):
     arguments = (model, f"batch={BATCHES[model][0]}")
     peak = run(job, *arguments)
@@ -94,7 +99,7 @@ def test_the_cures_for_activations(job, model):
         assert_predicted(job, cures[kind], *arguments)
 
 
-@pytest.mark.parametrize("model", BATCHES)
+@models("vit")
 def test_the_cures_for_the_models_state(job, model):
     arguments = (
         model,
@@ -110,7 +115,7 @@ def test_the_cures_for_the_models_state(job, model):
         assert_predicted(job, cures[kind], *arguments)
 
 
-@pytest.mark.parametrize("model", BATCHES)
+@models("cnn")
 def test_the_cures_for_what_is_held_too_long(job, model):
     batch = BATCHES[model][0]
     for kind, mistake in [("release", "keeps=gradients"), ("no_grad", f"evaluate={batch}")]:
@@ -129,6 +134,7 @@ def test_the_cures_for_what_is_held_too_long(job, model):
         ("checkpoint", "checkpoint_sequential", "flat batch=16"),
         ("checkpoint", "all 8 DecoderLayer", "llama batch=4 autocast accumulate=2"),
         ("smaller_batch", "inference from 256 to 128", "vit batch=2 evaluate=256 no_grad"),
+        ("fused_attention", "stores the scores", "llama batch=1 length=2048 explicit"),
         ("optimizer_8bit", "AdamW8bit", "llama batch=1 dtype=bfloat16"),
     ],
 )
@@ -139,7 +145,7 @@ def test_other_forms_of_a_cure(job, kind, words, arguments):
     assert_predicted(job, cure, *arguments.split())
 
 
-@pytest.mark.parametrize("model", BATCHES)
+@models("vit")
 def test_a_job_that_does_not_fit_does_with_the_plan(job, model):
     arguments = (model, f"batch={BATCHES[model][0]}")
     whole = run(job, *arguments)
@@ -176,14 +182,18 @@ def test_a_capacity_gets_the_fewest_checkpoints_and_then_the_dearer_cures(job):
     assert "optimizer_8bit" in kinds("800MiB")
     hopeless = trace.advise("100MiB")
     assert (hopeless.plan.fits, hopeless.plan.cures) == (False, ())
-    assert "No combination of cures fits in 100 MiB" in repr(hopeless)
+    assert "No combination of these cures fits in 100 MiB" in repr(hopeless)
     assert_predicted(job, cure, *arguments)
 
 
+@pytest.mark.skipif(not EVERY_MODEL, reason="each rank starts a process")
 def test_a_job_with_ddp_is_sharded_over_its_own_ranks(job):
-    arguments = ("llama", "batch=1", "length=256")
+    arguments = ("llama", "batch=1", "length=256", "fused_optimizer")
     run(job, *arguments, "ddp", options=["--world-size", 4])
-    cure = by_kind(advise(job.out))["shard"]
+    cures = by_kind(advise(job.out))
+    peak = apply(job, [cures["bucket_view"]], *arguments, "ddp", options=["--world-size", 4])
+    assert cures["bucket_view"]["peak_requested_bytes"] == pytest.approx(peak, rel=0.03)
+    cure = cures["shard"]
     assert cure["ranks"] == 4
     assert cure["site"]["line"] == job.line("DistributedDataParallel(")
     assert_predicted(job, cure, *arguments)
@@ -267,3 +277,15 @@ def test_no_cure_is_offered_for_memory_that_no_model_uses(job):
     assert "No single cure" in cli("advise", job.out).stdout
     result = cli("advise", job.out, "--capacity=0")
     assert (result.returncode, "capacity" in result.stderr) == (2, True)
+
+
+def test_the_viewer_lists_the_plan_and_each_cure(job, page):
+    job.write(GROWS).dry_run("--capacity=2GiB", "--overhead=0", arguments=[65536], code=1)
+    answer = advise(job.out)
+    with serving(job.out) as server:
+        page.goto(server.url)
+        page.get_by_text("What would lower the peak").click()
+        for name, cures in [("plan", answer["plan"]["cures"]), ("single", answer["cures"])]:
+            messages = [re.compile(re.escape(cure["message"].replace("`", ""))) for cure in cures]
+            assert messages
+            expect(page.locator(f"#cures .{name} li")).to_have_text(messages, timeout=30_000)

@@ -56,12 +56,18 @@ def test_every_command_runs(tmp_path):
         if words[1] == "view":
             with serving(tmp_path / words[2]) as server:
                 assert server.ask("run")["devices"]
+        elif words[1] == "fit":
+            # Its search has tests of its own, so one value is enough.
+            result = execute([it.replace("..256", "..1") for it in words], env, cwd=tmp_path)
+            assert result.returncode == 0, result.stderr
         # The example has a test of its own.
         elif "examples/llama3_8b.py" not in words:
             result = execute(words, env, cwd=tmp_path)
             assert result.returncode == 0, (words, result.stderr)
     assert {
         "run",
+        "advise",
+        "fit",
         "dry-run",
         "report",
         "peak",

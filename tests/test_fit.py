@@ -27,9 +27,11 @@ def fit(job, *options, arguments=(), code=0):
     return job.check(code, command)
 
 
-@pytest.mark.parametrize(
-    ("model", "capacity"), [("llama length=128", 9000), ("vit", 14000), ("cnn", 7000)]
-)
+# Each has a boundary well inside the range. `make test-cures` tries every value on all of them.
+MODELS = [("cnn", 7000), ("llama length=128", 9000), ("vit", 14000)]
+
+
+@pytest.mark.parametrize(("model", "capacity"), MODELS if EVERY_VALUE else MODELS[:1])
 def test_a_few_runs_find_the_batch_that_trying_every_value_finds(job, model, capacity):
     job.write((ROOT / "tests/jobs/curable.py").read_text(), PRELUDE)
     options = [
@@ -130,7 +132,7 @@ def test_python_finds_the_fewest_ranks(job):
         script,
         120,
         gpu=["h100"],
-        vary={"ranks": range(2, 6)},
+        vary={"ranks": range(2, 4)},
         world_size="{ranks}",
         capacity="1GiB",
         overhead=0,

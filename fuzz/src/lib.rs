@@ -116,6 +116,7 @@ fn examine(trace: Trace) {
             &["expandable_segments:True".into()],
             None,
         );
+        _ = memgauge_analysis::advise(explorer.trace(), device, Some(1 << 20), false);
         let Some(scene) = explorer.scene(&device.to_string()) else { continue };
         for axis in [Axis::Events, Axis::Time] {
             scene.window(axis, (scene.extent(axis) / 3.0, f64::INFINITY), 7, Stacking::Site);

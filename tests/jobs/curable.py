@@ -1,11 +1,13 @@
-"""A training job that has every mistake which `advise` can cure, and takes each cure as an argument.
+"""A training job with every mistake that `advise` can cure. It takes each cure as an argument.
 
 job.py MODEL [NAME[=VALUE]]...
 """
 
 import contextlib
 import json
+import sys
 
+import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
@@ -34,7 +36,10 @@ class Attention(nn.Module):
 
     def forward(self, x):
         q, k, v = (it(x).unflatten(-1, (-1, 64)).transpose(1, 2) for it in (self.q, self.k, self.v))
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.is_causal)
+        if "explicit" in OPTIONS and "fused_attention" not in OPTIONS:
+            mixed = (q @ k.mT / 8).softmax(-1) @ v
+        else:
+            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.is_causal)
         return self.o(mixed.transpose(1, 2).flatten(2))
 
 
@@ -229,7 +234,9 @@ if "shard" in OPTIONS:
         fully_shard(model.get_submodule(path))
     fully_shard(model)
 elif "ddp" in OPTIONS:
-    model = nn.parallel.DistributedDataParallel(model)
+    model = nn.parallel.DistributedDataParallel(
+        model, gradient_as_bucket_view="bucket_view" in OPTIONS
+    )
 if "resume" in OPTIONS:
     torch.save(model.state_dict(), "weights.pt")
     saved = torch.load("weights.pt")

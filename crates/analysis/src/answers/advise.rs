@@ -10,6 +10,7 @@ use super::run::Unreadable;
 use crate::cures::advisor::{Advisor, Peak};
 use crate::cures::change::Change;
 use crate::cures::job::Job;
+use crate::cures::schedule::Bound;
 use crate::cures::unfinished::Coverage;
 use crate::cures::{allocator_settings, layer_groups, plan};
 use crate::index::device::{DeviceIndex, StackIndex};
@@ -18,6 +19,9 @@ use crate::messages::advise as words;
 
 /// A cure is listed if it saves a hundredth of the peak.
 const MIN_SHARE: u64 = 100;
+
+/// A report shows a cure that is not enough only if it saves a tenth.
+const MIN_SHARE_OF_BEST: u64 = 10;
 
 /// What `memgauge advise` says about the device that the report leads with.
 #[derive(Debug, Clone, Serialize)]
@@ -104,11 +108,15 @@ fn with_advisor<T>(
     answer: impl FnOnce(&Advisor<'_>) -> T,
 ) -> Option<T> {
     let unlimited = trace.unlimited_run();
-    let has_device = |trace: &&Trace| trace.devices.iter().any(|it| it.device == device);
-    let trace = unlimited.as_ref().filter(has_device).unwrap_or(trace);
-    let stacks = StackIndex::new(trace, with_code);
-    let index = DeviceIndex::new(&stacks, trace.devices.iter().find(|it| it.device == device)?);
-    let job = Job::new(&index);
+    let stacks = [Some(trace), unlimited.as_ref()].map(|it| Some(StackIndex::new(it?, with_code)));
+    let [own, whole] = stacks.each_ref().map(|stacks| {
+        let stacks = stacks.as_ref()?;
+        Some(DeviceIndex::new(stacks, stacks.trace.devices.iter().find(|it| it.device == device)?))
+    });
+    let job = match &whole {
+        Some(whole) => Job::new(whole, own.as_ref()),
+        None => Job::new(own.as_ref()?, None),
+    };
     let groups = layer_groups::find(&job);
     Some(answer(&Advisor::new(&job, &groups)))
 }
@@ -142,20 +150,25 @@ pub fn advise(
     })
 }
 
-/// The cure that a report shows after a failure. It is the one that saves most, but a cure that costs
-/// nothing goes first if it is enough, and one that needs more GPUs goes last.
+/// The cure that a report shows after a failure. It is the one that is sure to save most, but one that
+/// costs nothing goes first if the tensors then fit, and one that needs more GPUs goes last.
 pub fn best_cure(trace: &Trace, device: Device, with_code: bool) -> Option<Cure> {
     with_advisor(trace, device, with_code, |advisor| {
-        let (job, capacity) = (advisor.job, advisor.job.index.capacity());
+        let room = advisor.allocator().and_then(|setup| {
+            Some(advisor.job.index.capacity()?.saturating_sub(setup.outside.unwrap_or(0)))
+        });
+        let room = room.filter(|_| advisor.coverage != Coverage::Partial).unwrap_or(0);
         let changes = advisor.cures.iter().map(|options| advisor.choose(options, None));
-        let savings =
-            changes.map(|it| (it, advisor.peak.saturating_sub(advisor.likely_peak(&[it]))));
-        let savings = savings.filter(|&(_, saved)| saved > advisor.peak / MIN_SHARE);
-        let (best, _) = savings.max_by_key(|&(change, saved)| {
-            let is_free = !change.loses_precision() && change.added_time(job) == 0.0;
-            let is_enough = || capacity.is_some_and(|capacity| advisor.fits(&[change], capacity));
-            let is_whole = advisor.coverage != Coverage::Partial;
-            (change.added_gpus() == 0, is_free && is_whole && is_enough(), saved)
+        let peaks = changes.map(|change| (change, advisor.peak_at(&[change], Bound::Most)));
+        let helpful = peaks.filter(|&(_, peak)| {
+            peak < advisor.peak
+                - advisor.peak / if peak <= room { MIN_SHARE } else { MIN_SHARE_OF_BEST }
+        });
+        let (best, _) = helpful.max_by_key(|&(change, peak)| {
+            let is_free = !change.loses_precision()
+                && change.added_time(advisor.job) == 0.0
+                && !matches!(change, Change::Shard(_));
+            (change.added_gpus() == 0, is_free && peak <= room, Reverse(peak))
         })?;
         Some(Cure::new(advisor, best, advisor.peak, advisor.peak_with(&[best])))
     })?
@@ -226,7 +239,7 @@ impl Plan {
                     peak.likely
                         .saturating_add(without.unwrap_or(0).saturating_sub(with.unwrap_or(0)))
                 }
-                _ => advisor.likely_peak(&others),
+                _ => advisor.peak_at(&others, Bound::Likely),
             };
             Cure::new(advisor, changes[row], before, peak)
         };

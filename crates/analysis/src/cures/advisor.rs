@@ -12,7 +12,7 @@ use super::layer_groups::Group;
 use super::optimizers::Optimizer;
 use super::schedule::{self, Bound, Schedule};
 use super::unfinished::{self, Coverage};
-use super::{autocast, checkpoint, chunk_loss, no_grad, release, shard, smaller_batch};
+use super::{autocast, checkpoint, chunk_loss, no_grad, release, remedies, shard, smaller_batch};
 use crate::index::kinds::Kind;
 use crate::index::stack_roles::Phase;
 
@@ -51,6 +51,7 @@ impl<'a> Advisor<'a> {
         let (optimizer, loss) = (Optimizer::of(job), chunk_loss::find(job));
         let fused = optimizer.can_drop_temporaries(job).then(|| optimizer.clone());
         let single = (release::find(job, loss.as_ref()).into_iter().map(Change::Release))
+            .chain(remedies::find(job).into_iter().map(Change::Remedy))
             .chain(no_grad::find(job).into_iter().map(Change::NoGrad))
             .chain(fused.map(Change::FusedOptimizer))
             .chain(optimizer.can_be_8bit(job).then_some(Change::Optimizer8Bit(optimizer)))
@@ -92,13 +93,13 @@ impl<'a> Advisor<'a> {
         schedule
     }
 
-    pub fn likely_peak(&self, changes: &[&Change<'_>]) -> u64 {
-        schedule::peak(&self.changed(changes, Bound::Likely)).0
+    pub fn peak_at(&self, changes: &[&Change<'_>], bound: Bound) -> u64 {
+        schedule::peak(&self.changed(changes, bound)).0
     }
 
     pub fn peak_with(&self, changes: &[&Change<'_>]) -> Peak {
-        let [least, likely, most] = [Bound::Least, Bound::Likely, Bound::Most]
-            .map(|bound| schedule::peak(&self.changed(changes, bound)).0);
+        let [least, likely, most] =
+            [Bound::Least, Bound::Likely, Bound::Most].map(|bound| self.peak_at(changes, bound));
         Peak { least: least.min(likely), likely, most: most.max(likely) }
     }
 

@@ -9,6 +9,7 @@ use memgauge_trace::ModuleId;
 use super::job::Job;
 use super::schedule::{Block, Bound, Extent, Schedule, Slot, Time};
 use crate::index::kinds::Kind;
+use crate::index::lifetimes::BlockKey;
 use crate::index::operations::Operation;
 use crate::index::site::Site;
 use crate::index::stack_roles::Phase;
@@ -94,7 +95,7 @@ fn reader<'a, 'b>(job: &'b Job<'a>, block: &Block<'_>) -> Option<&'b Block<'a>> 
 
 /// How many layers with casts read each saved tensor. Each makes a gradient of the tensor's size
 /// before the tensor is freed.
-fn casts_of_inputs(job: &Job<'_>) -> HashMap<(u64, u64), u64> {
+fn casts_of_inputs(job: &Job<'_>) -> HashMap<BlockKey, u64> {
     let data = job.blocks.iter().filter(|it| it.extent == Extent::Batch && is_float32(job, it));
     let events = data.filter_map(|block| match block.phase {
         Phase::Backward if policy(job, block) == Policy::Casts => Some((block.from, false, block)),

@@ -8,9 +8,11 @@ use super::job::Job;
 use super::no_grad::NoGrad;
 use super::optimizers::{self, Optimizer};
 use super::release::Release;
+use super::remedies::{Means, Remedy};
 use super::schedule::{Bound, Schedule};
 use super::shard::Shard;
 use super::smaller_batch::SmallerBatch;
+use crate::detect::Detector;
 use crate::index::site::Site;
 
 /// The forward pass is a third of a step's arithmetic.
@@ -24,6 +26,7 @@ const TIME_OF_HALVING_THE_BATCH: f64 = 0.05;
 #[derive(Debug, Clone)]
 pub enum Change<'a> {
     Release(Release),
+    Remedy(Remedy<'a>),
     NoGrad(NoGrad),
     FusedOptimizer(Optimizer),
     Optimizer8Bit(Optimizer),
@@ -40,6 +43,11 @@ impl Change<'_> {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Release(_) => "release",
+            Self::Remedy(it) => match it.means {
+                Means::FusedAttention => "fused_attention",
+                Means::BucketView => "bucket_view",
+                Means::FewerLogits => "chunk_loss",
+            },
             Self::NoGrad(_) => "no_grad",
             Self::FusedOptimizer(_) => "fused_optimizer",
             Self::Optimizer8Bit(_) => "optimizer_8bit",
@@ -55,6 +63,7 @@ impl Change<'_> {
     pub fn apply<'a>(&self, job: &Job<'a>, schedule: &mut Schedule<'a>, bound: Bound) {
         match self {
             Self::Release(it) => it.apply(schedule, bound),
+            Self::Remedy(it) => it.apply(job, schedule, bound),
             Self::NoGrad(it) => it.apply(job, schedule, bound),
             Self::FusedOptimizer(it) => it.fuse(job, schedule),
             Self::Optimizer8Bit(_) => optimizers::use_8bit(job, schedule, bound),
@@ -77,7 +86,11 @@ impl Change<'_> {
             | Self::SmallerBatch(SmallerBatch { site, .. })
             | Self::ChunkLoss(ChunkLoss { site, .. })
             | Self::Shard(Shard { site, .. }) => site.clone(),
-            Self::Checkpoint(it) => job.line_to_change(&[]).or_else(|| it.group.site.clone()),
+            Self::Remedy(it) => it.cause.site().cloned(),
+            Self::Checkpoint(it) => match checkpoint::idle(job) {
+                Some(cause) => cause.site().cloned(),
+                None => job.line_to_change(&[]).or_else(|| it.group.site.clone()),
+            },
             Self::Allocator(_) => None,
         }
     }
@@ -95,6 +108,8 @@ impl Change<'_> {
     /// A rough share by which the change slows a step.
     pub fn added_time(&self, job: &Job<'_>) -> f64 {
         match self {
+            // The job has chosen to pay for checkpoints already.
+            Self::Checkpoint(_) if checkpoint::idle(job).is_some() => 0.0,
             Self::Checkpoint(it) => FORWARD_SHARE * checkpoint::repeated_share(job, *it),
             Self::ChunkLoss(_) => CHUNKING_TIME,
             Self::SmallerBatch(it) => TIME_OF_HALVING_THE_BATCH * (it.parts as f64).log2(),

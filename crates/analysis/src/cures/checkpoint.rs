@@ -5,6 +5,8 @@ use foldhash::HashSet;
 use super::job::Job;
 use super::layer_groups::{Group, GroupName, Visit, saved_by};
 use super::schedule::{Block, Bound, Extent, Schedule, Slot, Time};
+use crate::detect::causes::graphs::Graph;
+use crate::detect::causes::{Cause, Problem};
 use crate::index::kinds::Kind;
 use crate::index::operations::Operation;
 use crate::index::stack_roles::Phase;
@@ -25,17 +27,45 @@ pub fn options<'a>(job: &Job<'_>, groups: &'a [Group]) -> Vec<Vec<Checkpoint<'a>
     };
     let of_group = |group: &'a Group| {
         let all = group.layers.len();
-        let counts =
-            if let GroupName::Segments { .. } = group.name { all - 1..all } else { 1..all + 1 };
+        let counts = match group.name {
+            GroupName::Segments { .. } => all - 1..all,
+            _ if idle(job).is_some() => all..all + 1,
+            _ => 1..all + 1,
+        };
         counts.map(|count| Checkpoint { group, count }).collect()
     };
     groups.iter().filter(|group| !is_in_use(group)).map(of_group).collect()
+}
+
+/// The cause, if the job has switched checkpointing on and that has no effect.
+pub fn idle<'a>(job: &'a Job<'_>) -> Option<&'a Cause> {
+    let mut causes = job.claims.iter().map(|claim| &claim.cause);
+    causes.find(|cause| matches!(cause.problem, Problem::Graph(Graph::IdleCheckpointing { .. })))
 }
 
 /// Whether the trace shows too little of the layers for an exact figure. A compiler decides anew
 /// what to save.
 pub fn is_rough(job: &Job<'_>, group: &Group) -> bool {
     group.name == GroupName::Unnamed || job.runs_code_in("torch/_functorch/")
+}
+
+/// Whether these are the layers that the switch of Transformers checkpoints. Their base class wraps
+/// either their call or their `forward`.
+pub fn has_switch(job: &Job<'_>, group: &Group) -> bool {
+    let trace = job.index.trace;
+    let wrapped_path = |block: &Block<'_>| {
+        let frames: Vec<_> = trace.stacks.frames(block.origin.stack).collect();
+        let at =
+            frames.iter().position(|it| it.file.ends_with("transformers/modeling_layers.py"))?;
+        let inner = frames[..at].iter().filter(|frame| frame.name == "_call_impl").count();
+        let inner = inner.checked_sub(usize::from(frames[at].name == "__call__"))?;
+        let layer = trace.contexts.get(block.origin.details.context).layer;
+        Some(&job.index.layers.get(&trace.contexts.modules(layer).nth(inner)?)?.path)
+    };
+    group.visits.first().is_some_and(|visit| {
+        let path = job.between(visit.start, visit.end).iter().find_map(wrapped_path);
+        path.is_some_and(|path| group.layers[visit.layer].contains(path))
+    })
 }
 
 impl Checkpoint<'_> {

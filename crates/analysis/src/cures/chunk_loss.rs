@@ -7,6 +7,7 @@ use super::job::Job;
 use super::schedule::{Block, Extent, Schedule, Slot, Time};
 use crate::detect::causes::outsized_tensor::MIN_CLASSES;
 use crate::index::kinds::Kind;
+use crate::index::lifetimes::BlockKey;
 use crate::index::operations::Operation;
 use crate::index::site::Site;
 use crate::index::stack_roles::Phase;
@@ -21,7 +22,7 @@ const MAX_BLOCKS_OF_A_LOSS: usize = 64;
 pub struct ChunkLoss {
     pub site: Option<Site>,
     /// The logits, their copies and their gradients.
-    logits: HashSet<(u64, u64)>,
+    logits: HashSet<BlockKey>,
     /// For each pass, the moments around the backward pass of the loss and the head.
     backward: Vec<(u64, u64)>,
 }

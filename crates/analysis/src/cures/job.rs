@@ -2,11 +2,13 @@
 
 use std::ops::RangeInclusive;
 
+use foldhash::{HashMap, HashSet};
 use memgauge_trace::Shape;
 
 use super::extents;
-use super::layer_groups::Group;
 use super::schedule::{Block, Extent, Schedule, Slot, Time};
+use crate::detect::causes::scene::{Claim, Scene};
+use crate::detect::{Detector, causes};
 use crate::index::device::DeviceIndex;
 use crate::index::kinds::Kind;
 use crate::index::layers::Layer;
@@ -38,10 +40,13 @@ pub struct Job<'a> {
     pub span: RangeInclusive<u64>,
     /// Whether the Trainer of Transformers runs the job, so that its arguments apply the cures.
     pub uses_trainer: bool,
+    /// The causes that a report names, with their blocks.
+    pub claims: Vec<Claim>,
 }
 
 impl<'a> Job<'a> {
-    pub fn new(index: &'a DeviceIndex<'a>) -> Self {
+    /// If this is a dry run with no limit, `failed` is the run of the same job that ran out of memory.
+    pub fn new(index: &'a DeviceIndex<'a>, failed: Option<&DeviceIndex<'_>>) -> Self {
         let span = span(index);
         let (first, last) = (*span.start(), *span.end());
         let within = index.lifetimes.iter().filter(|it| it.from <= last && it.until > first);
@@ -57,7 +62,14 @@ impl<'a> Job<'a> {
         };
         let mut blocks: Vec<_> = within.map(block).collect();
         extents::assign(index, &mut blocks);
-        let mut job = Self { index, blocks, passes: Vec::new(), span, uses_trainer: false };
+        let mut job = Self {
+            index,
+            blocks,
+            passes: Vec::new(),
+            span,
+            uses_trainer: false,
+            claims: claims(index, failed),
+        };
         job.uses_trainer = job.runs_code_in("transformers/trainer.py");
         job.passes = job.find_passes();
         job
@@ -137,7 +149,15 @@ impl<'a> Job<'a> {
 
     /// The line that calls the model, in the call that `block` is from.
     pub fn call_site(&self, block: &Block<'_>) -> Option<Site> {
-        self.index.sites.site(self.index.calls.at(block.origin.from)?.0.stack)
+        let (stacks, sites) = (&self.index.trace.stacks, self.index.sites);
+        if let Some((call, _)) = self.index.calls.at(block.origin.from) {
+            return sites.site(call.stack);
+        }
+        // A snapshot has no calls, but the outermost one is on the stack.
+        let frames: Vec<_> = stacks.walk(block.origin.stack).collect();
+        let call = frames.iter().rposition(|&frame| stacks.frame(frame).name == "_call_impl")?;
+        let caller = frames[call..].iter().rev().max_by_key(|&&frame| sites.owner(frame))?;
+        Some(sites.describe(*caller))
     }
 
     /// The line with the Trainer's arguments, or else the one line of the user's with any of `texts`.
@@ -146,28 +166,49 @@ impl<'a> Job<'a> {
         self.index.sites.find_line(None, |code| texts.iter().any(|text| code.contains(text)))
     }
 
-    /// Whether a group's layers are those that the checkpointing switch of Transformers applies to. The
-    /// call of such a layer goes through its base class.
-    pub fn is_switched_by_transformers(&self, group: &Group) -> bool {
-        let Some(visit) = group.visits.first() else { return false };
-        let blocks =
-            self.between(visit.start, visit.end).iter().filter(|it| it.phase == Phase::Forward);
-        let frames = blocks.map(|block| {
-            let frames = self.index.trace.stacks.frames(block.origin.stack);
-            let inner =
-                frames.take_while(|it| !it.file.ends_with("transformers/modeling_layers.py"));
-            let modules = self.index.trace.contexts.get(block.origin.details.context).layer;
-            let calls = inner.filter(|frame| frame.name == "_call_impl").count();
-            let module = self.index.trace.contexts.modules(modules).nth(calls.checked_sub(1)?)?;
-            Some(&self.index.layers.get(&module)?.path)
-        });
-        frames.flatten().next().is_some_and(|path| group.layers[visit.layer].contains(path))
-    }
-
     /// Whether any stack has a frame whose path contains `path`.
     pub fn runs_code_in(&self, path: &str) -> bool {
         self.index.trace.stacks.all_frames().any(|frame| frame.file.contains(path))
     }
+}
+
+/// The recorder looks for the keepers of blocks at a failure, so the run that failed knows more about
+/// causes. Up to its failure, it made the same requests as the run with no limit.
+fn claims(index: &DeviceIndex<'_>, failed: Option<&DeviceIndex<'_>>) -> Vec<Claim> {
+    let of = |index: &DeviceIndex<'_>| {
+        causes::claims(&mut match index.fatal_failure() {
+            Some(failure) => Scene::at_failure(index, failure),
+            None => Scene::at_peak(index),
+        })
+    };
+    let mut claims = failed.map(of).unwrap_or_default();
+    let pairs = failed.iter().flat_map(|failed| failed.lifetimes.iter().zip(&index.lifetimes));
+    let same = pairs.take_while(|(a, b)| a.size == b.size).map(|(a, b)| (a.key(), b.key()));
+    let same: HashMap<_, _> = same.collect();
+    for claim in &mut claims {
+        claim.blocks = claim.blocks.iter().filter_map(|key| same.get(key).copied()).collect();
+    }
+    claims.retain(|claim| !claim.blocks.is_empty());
+    let claimed: HashSet<_> = claims.iter().flat_map(|claim| claim.blocks.clone()).collect();
+    for own in of(index) {
+        let overlaps = own.blocks.iter().any(|key| claimed.contains(key));
+        let is_same = |claim: &&mut Claim| {
+            claim.cause.kind() == own.cause.kind()
+                && (overlaps || claim.cause.origin == own.cause.origin)
+        };
+        // The whole run has the whole figures, so its words win unless they lack the line to change.
+        match claims.iter_mut().find(is_same) {
+            Some(claim)
+                if own.cause.line_to_change.is_some() || claim.cause.line_to_change.is_none() =>
+            {
+                *claim = own
+            }
+            Some(claim) => claim.blocks.extend(own.blocks),
+            None if overlaps => {}
+            None => claims.push(own),
+        }
+    }
+    claims
 }
 
 /// The moments to replay. They are whole steps with no gap, around the failure or the peak.

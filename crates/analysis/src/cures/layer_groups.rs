@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use foldhash::{HashMap, HashSet};
-use memgauge_trace::{FrameId, Interner, LayerId, StackId};
+use memgauge_trace::{FrameId, FrameKind, Interner, LayerId, StackId};
 
 use super::job::Job;
 use super::schedule::{Block, Extent};
@@ -153,12 +153,12 @@ fn by_stacks(job: &Job<'_>) -> Vec<Group> {
     let stacks = &job.index.trace.stacks;
     let (mut callers, mut known) = (Interner::<Vec<FrameId>>::default(), HashMap::default());
     let mut membership = |stack: StackId| -> Membership {
-        let frames: Vec<_> = stacks.walk(stack).collect();
-        let mut forwards =
-            (0..frames.len()).filter(|&at| stacks.frame(frames[at]).name == "forward");
+        let python = stacks.walk(stack).filter(|&it| stacks.frame(it).kind == FrameKind::Python);
+        let frames: Vec<_> = python.collect();
+        let forwards = (0..frames.len()).filter(|&at| stacks.frame(frames[at]).name == "forward");
         // The innermost `forward` is that of a single operator, unless it is the user's own.
         let is_torch = |at: &usize| stacks.frame(frames[*at]).file.contains("torch/nn/modules/");
-        let outer = forwards.by_ref().filter(|at| !is_torch(at));
+        let outer = forwards.filter(|at| !is_torch(at));
         outer.map(|at| (callers.insert_full(frames[at + 1..].to_vec()).0, 0)).collect()
     };
     let forward = job.blocks.iter().filter(|block| block.phase == Phase::Forward);

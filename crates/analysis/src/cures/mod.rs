@@ -17,6 +17,7 @@ mod no_grad;
 pub mod optimizers;
 pub mod plan;
 pub mod release;
+pub mod remedies;
 pub mod schedule;
 pub mod shard;
 pub mod smaller_batch;

@@ -7,6 +7,7 @@ use memgauge_trace::{Link, StackId};
 
 use super::job::Job;
 use super::schedule::{Block, Bound, Extent, Schedule, Slot, Time};
+use crate::index::lifetimes::BlockKey;
 use crate::index::operations::Operation;
 use crate::index::site::Site;
 use crate::index::stack_roles::Phase;
@@ -20,7 +21,7 @@ const MOST_OPERATORS: usize = 16;
 pub struct NoGrad {
     pub site: Option<Site>,
     /// The blocks that only the graphs keep.
-    saved: HashSet<(u64, u64)>,
+    saved: HashSet<BlockKey>,
 }
 
 /// One cure for each line that makes such calls.
@@ -45,11 +46,13 @@ pub fn find(job: &Job<'_>) -> Vec<NoGrad> {
                 && job.layer(it).is_some_and(|it| !it.parameter_elements.is_empty())
         };
         let output = blocks.iter().rfind(has_weights).map(|block| block.origin.key());
+        // A variable that is assigned in a loop keeps only its last value.
+        let latest: HashMap<_, _> = blocks.iter().map(|block| (place(block), block.from)).collect();
         let end = blocks[blocks.len() - 1].from;
         let saved = blocks.iter().filter(|block| {
             block.until > end
                 && Some(block.origin.key()) != output
-                && !variables.contains(&place(block))
+                && !(variables.contains(&place(block)) && latest[&place(block)] == block.from)
                 && index.roles.of(block.origin.stack).operation != Some(Operation::FillsCache)
         });
         by_line.entry(call.stack).or_default().extend(saved.map(|block| block.origin.key()));

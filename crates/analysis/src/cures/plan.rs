@@ -4,6 +4,7 @@
 
 use super::advisor::{Advisor, Options, mildest};
 use super::change::Change;
+use super::schedule::Bound;
 
 /// For each cure, the setting that is used.
 type Choice<'a, 'b> = Vec<Option<&'b Change<'a>>>;
@@ -30,7 +31,8 @@ pub fn cheapest<'a>(advisor: &Advisor<'a>, capacity: u64) -> Plan<'a> {
         Some(choice) => Plan::Fits(owned(search.pruned(choice))),
         None => {
             let corners = starts.iter().rev().take(4).flat_map(|start| search.corners(start));
-            let closest = corners.min_by_key(|choice| advisor.likely_peak(&changes(choice)));
+            let closest =
+                corners.min_by_key(|choice| advisor.peak_at(&changes(choice), Bound::Likely));
             Plan::NothingFits(closest.map(owned).unwrap_or_default())
         }
     }

@@ -9,9 +9,10 @@ use super::schedule::{Block, Bound, Extent, Schedule, Slot, Time};
 use crate::detect::Detector;
 use crate::detect::causes::held::Held;
 use crate::detect::causes::kept::Kept;
-use crate::detect::causes::scene::{Claim, Scene};
-use crate::detect::causes::{self, Cause, Problem};
+use crate::detect::causes::scene::Claim;
+use crate::detect::causes::{Cause, Problem};
 use crate::index::kinds::Kind;
+use crate::index::lifetimes::BlockKey;
 use crate::index::site::Site;
 use crate::index::stack_roles::Phase;
 
@@ -20,9 +21,9 @@ pub struct Release {
     pub what: Released,
     pub site: Option<Site>,
     /// The new last moment of each block that changes.
-    ends: HashMap<(u64, u64), u64>,
+    ends: HashMap<BlockKey, u64>,
     /// The earlier ends of those that the backward pass may or may not need.
-    earliest_ends: HashMap<(u64, u64), u64>,
+    earliest_ends: HashMap<BlockKey, u64>,
 }
 
 #[derive(Debug, Clone)]
@@ -43,7 +44,7 @@ pub fn find(job: &Job<'_>, loss: Option<&ChunkLoss>) -> Vec<Release> {
 }
 
 impl Release {
-    fn new(what: Released, site: Option<Site>, ends: HashMap<(u64, u64), u64>) -> Self {
+    fn new(what: Released, site: Option<Site>, ends: HashMap<BlockKey, u64>) -> Self {
         Self { what, site, ends, earliest_ends: HashMap::default() }
     }
 
@@ -142,48 +143,44 @@ fn gradients(job: &Job<'_>) -> Option<Release> {
 /// The causes of a report whose cure is to let go of something.
 fn of_causes(job: &Job<'_>) -> Vec<Release> {
     let index = job.index;
-    let mut scene = match index.fatal_failure() {
-        Some(failure) => Scene::at_failure(index, failure),
-        None => Scene::at_peak(index),
-    };
-    let claims =
-        causes::claims(&mut scene).into_iter().filter_map(|Claim { cause, blocks: keys }| {
-            let keys: HashSet<_> = keys.into_iter().collect();
-            let claimed = || job.blocks.iter().filter(|block| keys.contains(&block.origin.key()));
-            let next_span = |block: &Block<'_>| {
-                let spans = &index.phases.all;
-                let next = spans.get(spans.partition_point(|span| span.first <= block.origin.from));
-                next.map(|span| span.first - 1)
-            };
-            let ends: HashMap<_, _> = match &cause.problem {
-                Problem::Held(Held::LoadedCheckpoint) => {
-                    claimed().filter_map(|it| Some((it.origin.key(), next_span(it)?))).collect()
-                }
-                Problem::Held(Held::ReplacedModel { .. }) => {
-                    let builds = |it: &&Block<'_>| index.roles.of(it.origin.stack).builds_model;
-                    let successor = |block: &Block<'_>| {
-                        let later = job.between(next_span(block)?, u64::MAX);
-                        Some((block.origin.key(), later.iter().find(builds)?.from.moment - 1))
+    let claims = job.claims.iter().filter_map(|Claim { cause, blocks }| {
+        let keys: HashSet<_> = blocks.iter().collect();
+        let claimed = || job.blocks.iter().filter(|block| keys.contains(&block.origin.key()));
+        let next_span = |block: &Block<'_>| {
+            let spans = &index.phases.all;
+            let next = spans.get(spans.partition_point(|span| span.first <= block.origin.from));
+            next.map(|span| span.first - 1)
+        };
+        let ends: HashMap<_, _> = match &cause.problem {
+            Problem::Held(Held::LoadedCheckpoint) => {
+                claimed().filter_map(|it| Some((it.origin.key(), next_span(it)?))).collect()
+            }
+            Problem::Kept(Kept::PreviousOutputs) => return None,
+            Problem::Kept(_) | Problem::Held(_) => {
+                // A model is of use until the next is built.
+                let builds = |it: &&Block<'_>| index.roles.of(it.origin.stack).builds_model;
+                let successor = |block: &Block<'_>| {
+                    let later = job.between(next_span(block)?, u64::MAX);
+                    Some(later.iter().find(builds)?.from.moment - 1)
+                };
+                // The same lines go on keeping blocks after the peak.
+                let stacks: HashSet<_> = claimed().map(|block| block.origin.stack).collect();
+                let alike = job.blocks.iter().filter(|it| stacks.contains(&it.origin.stack));
+                let ends = alike.filter_map(|block| {
+                    let end = match block.kind.is_model_state() || builds(&block) {
+                        true if keys.contains(&block.origin.key()) => successor(block),
+                        true => None,
+                        false => iteration_end(job, block),
                     };
-                    claimed().filter_map(successor).collect()
-                }
-                Problem::Kept(Kept::PreviousOutputs) => return None,
-                Problem::Kept(_) | Problem::Held(_) => {
-                    // The same lines go on keeping blocks after the peak.
-                    let stacks: HashSet<_> = claimed().map(|block| block.origin.stack).collect();
-                    let alike = job.blocks.iter().filter(|it| stacks.contains(&it.origin.stack));
-                    let ended = alike.filter_map(|it| Some((it, iteration_end(job, it)?)));
-                    let kept = ended.filter(|(block, end)| {
-                        block.until.moment > *end
-                            && (keys.contains(&block.origin.key()) || !block.kind.is_model_state())
-                    });
-                    kept.map(|(block, end)| (block.origin.key(), end)).collect()
-                }
-                _ => return None,
-            };
-            let site = cause.site().cloned();
-            Some(Release::new(Released::Cause(cause.into()), site, ends))
-        });
+                    Some((block.origin.key(), end.filter(|&end| block.until.moment > end)?))
+                });
+                ends.collect()
+            }
+            _ => return None,
+        };
+        let site = cause.site().cloned();
+        Some(Release::new(Released::Cause(cause.clone().into()), site, ends))
+    });
     claims.collect()
 }
 

@@ -25,7 +25,7 @@ pub struct SmallerBatch {
 pub fn options(job: &Job<'_>, is_inference: bool) -> Vec<SmallerBatch> {
     let phase = if is_inference { Phase::Inference } else { Phase::Forward };
     let data = job.blocks.iter().filter(|block| block.extent == Extent::Batch);
-    let Some(largest) = data.clone().filter(|it| it.phase == phase).max_by_key(|it| it.size) else {
+    let Some(largest) = data.filter(|it| it.phase == phase).max_by_key(|it| it.size) else {
         return Vec::new();
     };
     let moment = largest.from.moment;
@@ -35,8 +35,20 @@ pub fn options(job: &Job<'_>, is_inference: bool) -> Vec<SmallerBatch> {
     // The inputs may have been made before the iteration began.
     let first_own = job.between(start, end).iter().find(|it| it.phase == phase);
     let first_own = first_own.map_or(start, |block| block.from.moment);
-    let seen = data.filter(|it| it.from.moment <= end && it.until.moment > first_own);
-    let recorded = job.index.batch(seen.map(|block| block.origin), start);
+    let batch_among = |extents: &[Extent]| {
+        let seen = job.blocks.iter().filter(|block| {
+            extents.contains(&block.extent)
+                && block.from.moment <= end
+                && block.until.moment > first_own
+        });
+        job.index.batch(seen.map(|block| block.origin), start)
+    };
+    // A job may make its one input before its loop, and that is known only by agreeing with the model.
+    let recorded =
+        match (batch_among(&[Extent::Batch]), batch_among(&[Extent::Batch, Extent::Fixed])) {
+            (Batch::Unknown, agreed @ Batch::Many(Some(_))) => agreed,
+            (batch, _) => batch,
+        };
     let parts = match recorded {
         Batch::One => Vec::new(),
         Batch::Many(Some(size)) => {

@@ -48,9 +48,14 @@ impl DeviceIndex<'_> {
             _ if is_one_inside => Batch::One,
             Some(1) => Batch::One,
             Some(size) => {
-                // A layer may merge the batch with the positions. A whole dataset is not a batch.
-                let mut sizes = inside.iter().filter_map(|block| leading(block, 2));
-                Batch::Many(sizes.any(|it| it.checked_rem(size) == Some(0)).then_some(size))
+                // A whole dataset, or a sequence with its batch second, has another first dimension.
+                let mut flat = inside.iter().filter_map(|block| leading(block, 2));
+                let agrees = if bytes.is_empty() {
+                    flat.any(|it| it == size)
+                } else {
+                    bytes.contains_key(&size)
+                };
+                Batch::Many(agrees.then_some(size))
             }
             None => Batch::Unknown,
         }

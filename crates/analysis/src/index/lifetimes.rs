@@ -6,6 +6,9 @@ use memgauge_trace::{Action, Block, Details, DeviceTrace, LaneId, StackId, Stret
 /// The moment of something that has not happened by the end of the history.
 pub const NEVER: u64 = u64::MAX;
 
+/// What tells a block from all others of its device: its address and its first moment.
+pub type BlockKey = (u64, u64);
+
 /// One block, from its allocation to its free.
 #[derive(Debug, Clone, Copy)]
 pub struct Lifetime {
@@ -31,8 +34,7 @@ impl Lifetime {
         self.from <= moment && moment < self.until
     }
 
-    /// What tells this block from all others of its device.
-    pub fn key(&self) -> (u64, u64) {
+    pub fn key(&self) -> BlockKey {
         (self.address, self.from)
     }
 

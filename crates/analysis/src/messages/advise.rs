@@ -4,16 +4,21 @@ use memgauge_units::size::format;
 
 use super::{causes, counted, cures, sentences};
 use crate::cures::advisor::{Advisor, Peak, TOLERANCE};
-use crate::cures::change::Change;
-use crate::cures::checkpoint::Checkpoint;
+use crate::cures::change::{Change, FORWARD_SHARE};
+use crate::cures::checkpoint::{Checkpoint, has_switch, idle, repeated_share};
 use crate::cures::chunk_loss::CHUNKS;
 use crate::cures::job::Job;
 use crate::cures::layer_groups::GroupName;
 use crate::cures::optimizers::Optimizer;
 use crate::cures::release::Released;
+use crate::cures::remedies;
 use crate::cures::shard::Shard;
 use crate::cures::smaller_batch::SmallerBatch;
 use crate::cures::unfinished::Coverage;
+use crate::detect::causes::Problem;
+use crate::detect::causes::held::Held;
+use crate::detect::causes::kept::Kept;
+use crate::detect::causes::outsized_tensor::OutsizedTensor;
 use crate::index::batch::Batch;
 use crate::index::kinds::Kind;
 use crate::index::site::Site;
@@ -57,6 +62,7 @@ pub(crate) fn of_change(
         (advisor.job, &site.map(|it| format!(" at {}", it.place())).unwrap_or_default());
     let (action, price) = match change {
         Change::Release(it) => (release(&it.what, at), FREE.into()),
+        Change::Remedy(it) => (causes::describe(it.cause).whole(), FREE.into()),
         Change::NoGrad(_) => (
             format!(
                 "Put the call{at} under `torch.no_grad()`, since no backward pass uses its graph."
@@ -78,15 +84,23 @@ pub(crate) fn of_change(
         Change::SmallerBatch(it) => smaller_batch(job, it, at),
         Change::ChunkLoss(_) => chunk_loss(job, at),
         Change::Checkpoint(it) => {
-            let percent = (change.added_time(job) * 100.0).ceil();
-            let price =
-                format!("They run twice, which adds about {percent}% to a step's arithmetic.");
-            (checkpoint(job, it, at), price)
+            let percent = (FORWARD_SHARE * repeated_share(job, *it) * 100.0).round().max(1.0);
+            let action = idle(job).map(|cause| causes::describe(cause).whole());
+            (
+                action.unwrap_or_else(|| checkpoint(job, it, at)),
+                format!(
+                    "The layers run twice, which adds about {percent}% to a step's arithmetic."
+                ),
+            )
         }
         Change::Shard(it) => shard(job, it, at),
         Change::Allocator(it) => {
             let variable = advisor.allocator().map_or("", |setup| setup.variable);
-            let price = if it.settings.expandable { cures::LEGACY_IPC } else { FREE };
+            let price = if it.settings.expandable {
+                cures::LEGACY_IPC
+            } else {
+                "It may take more calls to the driver."
+            };
             (cures::change(variable, &it.text).0, price.into())
         }
     };
@@ -118,7 +132,16 @@ fn release(what: &Released, at: &str) -> String {
             "Move `zero_grad()`{at} to right after the optimizer's step. The old gradients stay through \
              the next forward pass now."
         ),
-        Released::Cause(cause) => causes::describe(cause).whole(),
+        Released::Cause(cause) => {
+            let keeps_parts = matches!(
+                cause.problem,
+                Problem::Kept(Kept::Views { .. }) | Problem::Held(Held::View)
+            );
+            sentences![
+                causes::describe(cause).whole(),
+                keeps_parts.then_some("The copies add to the peak that is given here.")
+            ]
+        }
     }
 }
 
@@ -182,7 +205,8 @@ fn smaller_batch(job: &Job<'_>, batch: &SmallerBatch, at: &str) -> (String, Stri
 fn chunk_loss(job: &Job<'_>, at: &str) -> (String, String) {
     let action = match job.uses_trainer {
         true => format!(
-            "Compute the head and the loss in chunks: install liger-kernel and set `use_liger_kernel=True`{at}."
+            "Compute the head and the loss in chunks: install liger-kernel and set `use_liger_kernel=True`{at}. \
+             Its other kernels may save more than is counted here."
         ),
         false => format!(
             "Compute the head and the loss{at} in {CHUNKS} chunks of positions, each under \
@@ -197,7 +221,6 @@ fn checkpoint(job: &Job<'_>, &Checkpoint { group, count }: &Checkpoint<'_>, at: 
     let which =
         if count == all { format!("all {all}") } else { format!("the first {count} of the {all}") };
     let wrap = format!("call each through `torch.utils.checkpoint` with `use_reentrant=False`{at}");
-    let is_switchable = job.runs_code_in("transformers/modeling_layers.py");
     let switch_on = match job.uses_trainer {
         true => format!("set `gradient_checkpointing=True`{at}"),
         false => "call `model.gradient_checkpointing_enable()`".into(),
@@ -212,16 +235,17 @@ fn checkpoint(job: &Job<'_>, &Checkpoint { group, count }: &Checkpoint<'_>, at: 
             format!("Checkpoint {which} layers that are called in a row: {wrap}.")
         }
         GroupName::Class { class, paths } => {
+            let paths = if paths == "*" { String::new() } else { format!(" (`{paths}`)") };
             let how = match () {
-                _ if !is_switchable || !job.is_switched_by_transformers(group) => wrap,
+                _ if !has_switch(job, group) => wrap,
                 _ if count == all => switch_on,
+                _ if job.uses_trainer => format!("{switch_on}, which checkpoints the others too"),
                 _ => format!(
-                    "call `model.gradient_checkpointing_enable()`, and set `gradient_checkpointing = False` \
-                     on the last {}",
+                    "{switch_on}, and then set `gradient_checkpointing = False` on the last {}",
                     all - count
                 ),
             };
-            format!("Checkpoint {which} {class} layers (`{paths}`): {how}.")
+            format!("Checkpoint {which} {class} layers{paths}: {how}.")
         }
     }
 }
@@ -265,7 +289,7 @@ pub(crate) fn plan(
     match (fits, changes) {
         (None, _) => format!("The job failed too early to tell what makes it fit in {capacity}."),
         (Some(false), _) => format!(
-            "No combination of cures fits in {capacity}. With the strongest, the peak is {peak}{needs}."
+            "No combination of these cures fits in {capacity}. With the strongest, the peak is {peak}{needs}."
         ),
         (Some(true), 0) => format!("The job fits in {capacity} as it is."),
         (Some(true), _) => format!(
@@ -293,6 +317,10 @@ pub(crate) fn notes(advisor: &Advisor<'_>, has_plan: bool) -> Vec<String> {
             "The iteration that failed is taken to go on as an earlier one did, at its own size.",
         ),
         (
+            index.history.event_count() == 0,
+            "There is no history, so this is the state when the snapshot was taken, and not a true peak.",
+        ),
+        (
             index.trace.capture().is_none(),
             "A snapshot has no shapes, layers or calls, so some cures are missing and others are ranges. \
              `memgauge run` records them.",
@@ -306,7 +334,22 @@ pub(crate) fn notes(advisor: &Advisor<'_>, has_plan: bool) -> Vec<String> {
             "The memory that CUDA and NCCL take is not known, so all of the capacity goes to tensors.",
         ),
     ];
-    notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.to_owned()).collect()
+    let notes = notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.to_owned());
+    let others = advisor.job.claims.iter().map(|claim| &claim.cause).filter(|cause| {
+        let has_no_cure = match cause.problem {
+            Problem::Distributed(_) | Problem::OutsizedIteration(_) => true,
+            Problem::OutsizedTensor(tensor) => !matches!(tensor, OutsizedTensor::Logits { .. }),
+            _ => false,
+        };
+        has_no_cure && remedies::means(cause).is_none()
+    });
+    let others = others.map(|cause| {
+        format!(
+            "This is not replayed, and no figure above counts on it: {}",
+            causes::describe(cause).whole()
+        )
+    });
+    others.chain(notes).collect()
 }
 
 /// The first line of `advise`.

@@ -208,8 +208,10 @@ pub fn best_setting(index: &DeviceIndex<'_>, capacity: Option<u64>) -> Option<(T
         Some(change) if change.saved_bytes() > 0 => (&change.best, change.saved_bytes()),
         _ => {
             let (recorded, others) = search.candidates.split_first()?;
+            let least = others.iter().filter_map(needed).min()?;
+            // The bisection is good to half a percent, so the simplest of those near the least wins.
             let best =
-                others.iter().filter(|it| needed(it).is_some()).min_by_key(|it| needed(it))?;
+                others.iter().find(|it| needed(it).is_some_and(|it| it - least <= least / 100))?;
             (best, needed(recorded)?.saturating_sub(needed(best)?))
         }
     };
