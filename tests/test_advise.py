@@ -74,9 +74,8 @@ def assert_predicted(job, cure, *arguments):
     print(cure["kind"], *(f"{it / peak - 1:+.2%}" for it in (likely, least, most)), *arguments)
     if " to between " in cure["message"]:
         assert least <= peak <= most, cure
-    else:
+    if cure["kind"] not in ROUGH or " to between " not in cure["message"]:
         assert likely == pytest.approx(peak, rel=0.03), cure
-    assert " to between " not in cure["message"] or cure["kind"] in ROUGH
     # What is in use is not offered again.
     if cure["kind"] != "smaller_batch":
         assert cure["kind"] not in by_kind(advise(job.out))
@@ -127,13 +126,14 @@ def test_the_cures_for_what_is_held_too_long(job, model):
 @pytest.mark.parametrize(
     ("kind", "words", "arguments"),
     [
-        ("release", "`logits` keeps them", "llama batch=4 keeps=outputs"),
+        ("release", "`logits` keeps it", "llama batch=4 keeps=outputs"),
         ("release", "set_to_none=True", "vit batch=16 keeps=zeros"),
         ("release", "second copy of the weights", "vit batch=16 resume"),
         ("fused_optimizer", "foreach=False", "vit batch=1 rmsprop"),
         ("checkpoint", "checkpoint_sequential", "flat batch=16"),
         ("checkpoint", "all 8 DecoderLayer", "llama batch=4 autocast accumulate=2"),
         ("smaller_batch", "inference from 256 to 128", "vit batch=2 evaluate=256 no_grad"),
+        ("smaller_batch", "from 16 to 8", "vit batch=16 keeps=gradients"),
         ("fused_attention", "stores the scores", "llama batch=1 length=2048 explicit"),
         ("optimizer_8bit", "AdamW8bit", "llama batch=1 dtype=bfloat16"),
     ],
@@ -271,12 +271,25 @@ def test_kept_tensors_and_fragmentation_have_their_cures(job):
     assert job.gpu()["peak_reserved_bytes"] == pytest.approx(before - cure["saved_bytes"], rel=0.03)
 
 
+def test_a_batch_that_may_be_the_second_dimension_gets_no_size(job):
+    source = """
+        model = torch.nn.TransformerEncoderLayer(512, 8).cuda()
+        for _ in range(2):
+            model(torch.empty(256, int(sys.argv[1]), 512, device="cuda")).sum().backward()
+    """
+    job.write(source).dry_run(arguments=[24])
+    cure = by_kind(advise(job.out))["smaller_batch"]
+    assert (cure["batch_size"], cure["message"][:21]) == (None, "Divide the batch by 2")
+    job.dry_run(arguments=[1])
+    assert "smaller_batch" not in by_kind(advise(job.out))
+
+
 def test_no_cure_is_offered_for_memory_that_no_model_uses(job):
     job.write("kept = spike(64)").run()
     assert advise(job.out)["cures"] == []
     assert "No single cure" in cli("advise", job.out).stdout
-    result = cli("advise", job.out, "--capacity=0")
-    assert (result.returncode, "capacity" in result.stderr) == (2, True)
+    result = cli("advise", job.out, "--capacity=24")
+    assert (result.returncode, "needs a unit" in result.stderr) == (2, True)
 
 
 def test_the_viewer_lists_the_plan_and_each_cure(job, page):

@@ -247,7 +247,7 @@ optimizer = make_optimizer()
 mistake = None if "release" in OPTIONS else OPTIONS.get("keeps")
 
 for _ in range(3):
-    for _ in range(int(OPTIONS.get("accumulate", 1))):
+    for part in range(int(OPTIONS.get("accumulate", 1))):
         inputs, targets = make_batch(int(OPTIONS["batch"]))
         with autocast():
             if "chunk_loss" in OPTIONS:
@@ -257,7 +257,7 @@ for _ in range(3):
                 loss = loss_of(logits, targets)
             else:
                 loss = loss_of(predict(inputs), targets)
-        if mistake == "gradients":
+        if mistake == "gradients" and part == 0:
             optimizer.zero_grad()
         if mistake is None:
             logits = None

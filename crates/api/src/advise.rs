@@ -7,7 +7,10 @@ use memgauge_trace::Trace;
 /// Advises on the device that the report leads with. A run keeps no events, so its file is read again.
 pub fn advise(run: &Run, capacity: Option<u64>) -> Result<Cures> {
     const NO_MEMORY: &str = "no memory was recorded, so there is nothing to lower";
-    ensure!(capacity != Some(0), "the capacity must be more than 0");
+    ensure!(
+        capacity.is_none_or(|bytes| bytes >= 1 << 10),
+        "the capacity needs a unit, as in 24GiB"
+    );
     let lead = run.lead().context(NO_MEMORY)?;
     let trace = memgauge_input::read(lead.file.path.as_ref())?;
     let cures = advise_on(&trace, lead.report, capacity).context(NO_MEMORY)?;

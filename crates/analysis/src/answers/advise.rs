@@ -249,7 +249,7 @@ impl Plan {
         Self {
             capacity_bytes,
             fits,
-            message: words::plan(fits, cures.len(), capacity_bytes, peak, needed_bytes),
+            message: words::plan(fits, &changes, capacity_bytes, peak, needed_bytes),
             cures,
             peak_requested_bytes: fits.map(|_| peak.likely),
             needed_bytes,

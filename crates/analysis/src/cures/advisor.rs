@@ -114,7 +114,7 @@ impl<'a> Advisor<'a> {
     }
 
     /// What the changes add outside the allocator.
-    fn added_overhead(&self, changes: &[&Change<'_>]) -> u64 {
+    pub fn added_overhead(&self, changes: &[&Change<'_>]) -> u64 {
         let shards = changes.iter().filter_map(|change| match change {
             Change::Shard(shard) => Some(shard.added_overhead(self.job)),
             _ => None,

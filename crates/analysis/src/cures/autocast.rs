@@ -67,7 +67,7 @@ pub fn find(job: &Job<'_>) -> Option<Autocast> {
 }
 
 pub fn apply<'a>(job: &Job<'a>, schedule: &mut Schedule<'a>, bound: Bound) {
-    let casts = casts_of_inputs(job);
+    let (casts, mut originals) = (casts_of_inputs(job), Vec::new());
     for block in schedule.iter_mut().filter(|block| block.extent == Extent::Batch) {
         let own = policy(job, block);
         let casts = casts.get(&block.origin.key()).copied().unwrap_or(1);
@@ -75,16 +75,21 @@ pub fn apply<'a>(job: &Job<'a>, schedule: &mut Schedule<'a>, bound: Bound) {
         let halves = match (bound, own, reader(job, block).map(|it| policy(job, it))) {
             _ if !is_float32(job, block) && !is_scratch => 2,
             (Bound::Least, ..) => 1,
-            (Bound::Most, ..) if is_scratch => 2,
+            // A short-lived tensor may have a cast beside it.
+            (Bound::Most, _, None) => 2,
             // Each layer that reads a tensor in float32 saves a cast of its own.
-            (_, Policy::Float32, Some(Policy::Casts)) if block.phase == Phase::Forward => casts,
+            (_, Policy::Float32, Some(Policy::Casts)) if block.phase == Phase::Forward => {
+                let until = job.end_if_unsaved(block, bound).min(block.until);
+                originals.push(Block { until, ..*block });
+                casts
+            }
             (_, Policy::Float32, _) | (_, _, Some(Policy::Float32)) => 2,
             (Bound::Most, Policy::Follows, reader) if reader != Some(Policy::Casts) => 2,
             _ => 1,
         };
         block.size = (block.size / 2).saturating_mul(halves);
     }
-    schedule.extend(casts_of_weights(job));
+    schedule.extend(originals.into_iter().chain(casts_of_weights(job)));
 }
 
 /// For a saved tensor, a block of the node that frees it.

@@ -1,6 +1,7 @@
 //! Activation checkpointing. A layer keeps only its input, and runs again when its backward pass begins.
 
 use foldhash::HashSet;
+use memgauge_trace::ModuleId;
 
 use super::job::Job;
 use super::layer_groups::{Group, GroupName, Visit, saved_by};
@@ -81,16 +82,16 @@ impl Checkpoint<'_> {
         }
         let trained: HashSet<_> =
             job.of_kind(Kind::Gradients).filter_map(|it| job.index.module_of(it.origin)).collect();
-        let bound = if is_rough(job, self.group) { bound } else { Bound::Likely };
+        let of_second_pass = if is_rough(job, self.group) { bound } else { Bound::Likely };
 
         let mut inputs = Vec::new();
         for (at, (visit, rows)) in visits.iter().zip(&rows).enumerate() {
             let outputs = outputs(job, schedule, visit, rows);
             if visit.layer < self.count {
-                if bound != Bound::Least {
-                    recompute(schedule, visit, rows, &outputs, bound);
+                if of_second_pass != Bound::Least {
+                    recompute(schedule, visit, rows, &outputs, of_second_pass);
                 }
-                drop_saved(job, schedule, visit, rows, &outputs, &trained);
+                drop_saved(job, schedule, visit, rows, &outputs, &trained, bound);
                 if at == 0 || visits[at - 1].end != visit.start {
                     inputs = Vec::from_iter(first_input(job, schedule, visit));
                 }
@@ -183,7 +184,8 @@ fn drop_saved(
     visit: &Visit,
     rows: &[usize],
     outputs: &[usize],
-    trained: &HashSet<memgauge_trace::ModuleId>,
+    trained: &HashSet<ModuleId>,
+    bound: Bound,
 ) {
     let pass = visit.backward.and_then(|(start, _)| job.pass_at(start + 1));
     for &row in rows {
@@ -192,13 +194,18 @@ fn drop_saved(
             job.index.roles.of(block.origin.stack).operation == Some(Operation::FillsCache);
         let is_kept_by_job = pass.is_some_and(|pass| block.until.moment > pass.end) && !is_cache;
         let is_trained = job.index.module_of(block.origin).is_some_and(|it| trained.contains(&it));
+        let is_saved_by_layer = visit.backward.is_some_and(|(start, _)| block.until.moment > start);
         let moment = match block.extent {
             _ if is_kept_by_job => None,
             Extent::Fixed => None,
             // Autocast keeps its casts of trainable weights until the forward pass ends.
             Extent::Weights if is_trained || trained.is_empty() => pass.map(|pass| pass.backward),
-            _ if outputs.contains(&row) => visit.backward.map(|(start, _)| start),
-            _ => Some(visit.end),
+            // An output that the layer itself has saved may be of no use to whatever reads it.
+            _ if outputs.contains(&row) && (bound != Bound::Least || !is_saved_by_layer) => {
+                visit.backward.map(|(start, _)| start)
+            }
+            _ if block.until.moment <= visit.end => None,
+            _ => Some(job.end_if_unsaved(block, bound).moment.min(visit.end)),
         };
         moment.inspect(|&moment| block.free_by(Time::after(moment, Slot::Return)));
     }

@@ -6,7 +6,7 @@ use foldhash::{HashMap, HashSet};
 use memgauge_trace::Shape;
 
 use super::extents;
-use super::schedule::{Block, Extent, Schedule, Slot, Time};
+use super::schedule::{Block, Bound, Extent, Schedule, Slot, Time};
 use crate::detect::causes::scene::{Claim, Scene};
 use crate::detect::{Detector, causes};
 use crate::index::device::DeviceIndex;
@@ -21,6 +21,11 @@ const MAX_BLOCKS: usize = 200_000;
 
 /// An operator allocates fewer blocks than this.
 const MAX_BLOCKS_OF_AN_OPERATOR: usize = 16;
+
+/// A tensor outlives at least the operator that reads it. A variable may keep it for a whole layer.
+const LEAST_OPERATORS: usize = 1;
+const LIKELY_OPERATORS: usize = 3;
+const MOST_OPERATORS: usize = 16;
 
 /// A forward pass and its backward pass. Each figure is the last moment before something begins.
 #[derive(Debug, Clone, Copy)]
@@ -117,6 +122,18 @@ impl<'a> Job<'a> {
         let same = from_here.iter().take(MAX_BLOCKS_OF_AN_OPERATOR);
         let last = same.take_while(|it| place(it) == place(&from_here[0])).last();
         self.before_next_block(last.map_or(moment, |block| block.from.moment))
+    }
+
+    /// When a tensor would be freed if autograd did not save it. A trace does not show that.
+    pub fn end_if_unsaved(&self, block: &Block<'_>, bound: Bound) -> Time {
+        let operators = match bound {
+            Bound::Least => LEAST_OPERATORS,
+            Bound::Likely => LIKELY_OPERATORS,
+            Bound::Most => MOST_OPERATORS,
+        };
+        let own_end = self.operator_end(block.origin.from);
+        let end = (0..operators).fold(own_end, |end, _| self.operator_end(end.saturating_add(1)));
+        Time::after(end, Slot::Return)
     }
 
     /// A copy of `block` that lives only while its operator runs.

@@ -32,8 +32,8 @@ pub struct Group {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum GroupName {
-    /// The instances of a class, with their paths folded into one.
-    Class { class: String, paths: String },
+    /// The instances of a class, with their paths. An index is written as `*`.
+    Class { class: String, patterns: Interner<String> },
     /// The layers of the `Sequential` at this path, cut into segments.
     Segments { path: String, count: usize },
     /// A snapshot knows only that one line calls some `forward` again and again.
@@ -65,7 +65,10 @@ pub fn find(job: &Job<'_>) -> Vec<Group> {
     });
     groups.truncate(MAX_GROUPS);
     for group in &mut groups {
-        group.site = group.visits.first().and_then(|visit| calling_site(job, visit));
+        group.site = group
+            .visits
+            .first()
+            .and_then(|visit| calling_site(job, visit, &group.layers[visit.layer]));
     }
     groups
 }
@@ -80,8 +83,12 @@ fn by_modules(job: &Job<'_>) -> Vec<Group> {
     let (trace, layers) = (job.index.trace, &job.index.layers);
     let parent = |layer: &Layer| layer.path.rsplit_once('.').map_or("", |it| it.0).to_owned();
     let position = |layer: &Layer| layer.path.rsplit('.').next()?.parse::<usize>().ok();
-    let containers: HashSet<_> = layers.values().map(|it| (&it.model, parent(it))).collect();
-    let is_container = |layer: &Layer| containers.contains(&(&layer.model, layer.path.clone()));
+    // A list of modules is never called, so a module may be known only by its descendants.
+    let ancestors = layers.values().flat_map(|layer| {
+        layer.path.match_indices('.').map(|(at, _)| (&layer.model, &layer.path[..at]))
+    });
+    let containers: HashSet<_> = ancestors.collect();
+    let is_container = |layer: &Layer| containers.contains(&(&layer.model, &*layer.path));
     // The length of each list of modules, and whether any of them has modules of its own.
     let mut lists = HashMap::<_, (usize, bool)>::default();
     for (layer, position) in layers.values().filter_map(|it| Some((it, position(it)?))) {
@@ -139,7 +146,7 @@ fn by_modules(job: &Job<'_>) -> Vec<Group> {
         let name = match *segments {
             0 => GroupName::Class {
                 class: (*class).to_owned(),
-                paths: layers::fold_names(layers.iter().flatten().map(String::as_str)),
+                patterns: layers.iter().flatten().map(|it| layers::pattern(it)).collect(),
             },
             count => GroupName::Segments { path: name.clone(), count },
         };
@@ -251,7 +258,7 @@ fn visits(job: &Job<'_>, runs: &[Run], mut layer_of: impl FnMut(&Run) -> usize) 
 }
 
 /// The line that all of a visit's stacks go through, and that the user would recognise best.
-fn calling_site(job: &Job<'_>, visit: &Visit) -> Option<Site> {
+fn calling_site(job: &Job<'_>, visit: &Visit, paths: &[String]) -> Option<Site> {
     let (stacks, sites) = (&job.index.trace.stacks, job.index.sites);
     let outermost_first = |block: &Block<'_>| {
         let mut frames: Vec<_> = stacks.walk(block.origin.stack).collect();
@@ -259,9 +266,21 @@ fn calling_site(job: &Job<'_>, visit: &Visit) -> Option<Site> {
         frames
     };
     let blocks = job.between(visit.start, visit.end).iter().filter(|it| it.phase == Phase::Forward);
-    let shared = blocks.map(outermost_first).reduce(|mut shared, frames| {
+    // A layer with one line has that on all of its stacks too, so the frames inside its call are cut off.
+    let outer_calls = blocks.clone().find_map(|block| {
+        let contexts = &job.index.trace.contexts;
+        let modules: Vec<_> =
+            contexts.modules(contexts.get(block.origin.details.context).layer).collect();
+        let is_layer =
+            |module| job.index.layers.get(module).is_some_and(|it| paths.contains(&it.path));
+        modules.iter().rev().position(is_layer)
+    });
+    let mut shared = blocks.map(outermost_first).reduce(|mut shared, frames| {
         shared.truncate(shared.iter().zip(&frames).take_while(|(a, b)| a == b).count());
         shared
     })?;
+    let mut calls = (0..shared.len()).filter(|&at| stacks.frame(shared[at]).name == "_call_impl");
+    let own_call = outer_calls.and_then(|count| calls.nth(count));
+    shared.truncate(own_call.unwrap_or(usize::MAX));
     shared.into_iter().max_by_key(|&frame| sites.owner(frame)).map(|frame| sites.describe(frame))
 }

@@ -6,16 +6,11 @@ use foldhash::{HashMap, HashSet};
 use memgauge_trace::{Link, StackId};
 
 use super::job::Job;
-use super::schedule::{Block, Bound, Extent, Schedule, Slot, Time};
+use super::schedule::{Block, Bound, Extent, Schedule};
 use crate::index::lifetimes::BlockKey;
 use crate::index::operations::Operation;
 use crate::index::site::Site;
 use crate::index::stack_roles::Phase;
-
-/// A tensor outlives at least the operator that reads it. A variable may keep it for a whole layer.
-const LEAST_OPERATORS: usize = 1;
-const LIKELY_OPERATORS: usize = 3;
-const MOST_OPERATORS: usize = 16;
 
 #[derive(Debug, Clone)]
 pub struct NoGrad {
@@ -72,16 +67,8 @@ pub fn find(job: &Job<'_>) -> Vec<NoGrad> {
 
 impl NoGrad {
     pub fn apply(&self, job: &Job<'_>, schedule: &mut Schedule<'_>, bound: Bound) {
-        let operators = match bound {
-            Bound::Least => LEAST_OPERATORS,
-            Bound::Likely => LIKELY_OPERATORS,
-            Bound::Most => MOST_OPERATORS,
-        };
         for block in schedule.iter_mut().filter(|it| self.saved.contains(&it.origin.key())) {
-            let own_end = job.operator_end(block.origin.from);
-            let end =
-                (0..operators).fold(own_end, |end, _| job.operator_end(end.saturating_add(1)));
-            block.free_by(Time::after(end, Slot::Return));
+            block.free_by(job.end_if_unsaved(block, bound));
         }
     }
 }

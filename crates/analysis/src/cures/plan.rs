@@ -30,9 +30,13 @@ pub fn cheapest<'a>(advisor: &Advisor<'a>, capacity: u64) -> Plan<'a> {
     match possible.find_map(|start| search.fastest(start)) {
         Some(choice) => Plan::Fits(owned(search.pruned(choice))),
         None => {
-            let corners = starts.iter().rev().take(4).flat_map(|start| search.corners(start));
-            let closest =
-                corners.min_by_key(|choice| advisor.peak_at(&changes(choice), Bound::Likely));
+            let corners = starts.iter().flat_map(|start| search.corners(start));
+            let closest = corners.min_by_key(|choice| {
+                let changes = changes(choice);
+                advisor
+                    .peak_at(&changes, Bound::Likely)
+                    .saturating_add(advisor.added_overhead(&changes))
+            });
             Plan::NothingFits(closest.map(owned).unwrap_or_default())
         }
     }

@@ -31,7 +31,7 @@ pub enum Released {
     /// The outputs of a step, with the path of the variable that keeps them.
     Outputs(Option<String>),
     /// Gradients that are set to `None` only after the next forward pass, or never.
-    Gradients { are_zeroed: bool },
+    Gradients,
     /// The memory that a report blames on this cause.
     Cause(Box<Cause>),
 }
@@ -54,7 +54,7 @@ impl Release {
             let earliest = self.earliest_ends.get(&key).filter(|_| bound == Bound::Least);
             let Some(&end) = earliest.or(self.ends.get(&key)) else { continue };
             block.until = Time::after(end.max(block.from.moment), Slot::Return);
-            if let Released::Gradients { .. } = self.what {
+            if let Released::Gradients = self.what {
                 (block.kind, block.extent) = (Kind::Gradients, Extent::Weights);
             }
         }
@@ -106,7 +106,7 @@ fn gradients(job: &Job<'_>) -> Option<Release> {
         temporaries.entry(key(block, steps.before(block.from.moment))).or_default().push(block);
     }
 
-    let (mut ends, mut are_zeroed) = (HashMap::default(), false);
+    let mut ends = HashMap::default();
     // A CUDA graph writes its gradients to fixed addresses.
     for block in
         backward.filter(|it| it.kind == Kind::Gradients && it.lane.pool == Lane::default().pool)
@@ -123,7 +123,6 @@ fn gradients(job: &Job<'_>) -> Option<Release> {
         let mut later: Vec<_> = passes.map(|pass| steps.before(pass.backward + 1)).collect();
         later.dedup();
         for step in later {
-            are_zeroed = true;
             let own = temporaries.get_mut(&key(block, step)).and_then(|same| {
                 // The gradient of an activation may have the same size.
                 let row = same.iter().position(|it| it.kind == Kind::Gradients).unwrap_or(0);
@@ -137,7 +136,7 @@ fn gradients(job: &Job<'_>) -> Option<Release> {
         }
     }
     let site = job.index.sites.find_line(None, |code| code.contains("zero_grad("));
-    Some(Release::new(Released::Gradients { are_zeroed }, site, ends))
+    Some(Release::new(Released::Gradients, site, ends))
 }
 
 /// The causes of a report whose cure is to let go of something.

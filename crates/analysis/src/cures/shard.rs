@@ -3,6 +3,10 @@
 //! Each repeated layer is a unit, and the remaining weights are the root's. A unit is gathered while it
 //! runs, and the root from the start of the forward pass to the end of the backward pass.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use foldhash::{HashMap, HashSet};
 use memgauge_trace::{Lane, fact};
 use memgauge_units::nccl::{self, GroupUse};
 
@@ -77,8 +81,10 @@ impl Shard<'_> {
         let mut added = Buffers { blocks: Vec::new(), like: weight };
 
         // The whole gradients of each unit, and of the root, by the moment at which they are reduced.
-        let mut reduced = std::collections::BTreeMap::<(u64, bool), u64>::new();
-        for block in schedule.iter_mut().filter(|block| block.extent == Extent::Weights) {
+        let mut reduced = BTreeMap::<(u64, bool), u64>::new();
+        let extra = extra_gradients(job, schedule);
+        let sharded = schedule.iter_mut().enumerate().filter(|(row, _)| !extra.contains(row));
+        for block in sharded.map(|(_, block)| block).filter(|it| it.extent == Extent::Weights) {
             let moment = block.from.moment;
             let unit = backward.get(backward.partition_point(|it| it.0.1 < moment));
             let unit = unit.filter(|it| it.0.0 < moment).map(|it| (it.0.1, false));
@@ -127,9 +133,8 @@ impl Shard<'_> {
                 (Time::after(forward, Slot::Gather), Time::after(forward, Slot::Prefetch));
             added.gather(root, gathered, (forward, end));
         }
-        // A snapshot only suggests which weights are whose, so the gathered ones are uncertain.
-        let is_rough = self.units.is_none_or(|it| it.name == GroupName::Unnamed)
-            && job.index.layers.is_empty();
+        // A snapshot only suggests which weights are whose. cuDNN may copy a recurrent layer's again.
+        let is_rough = job.index.layers.is_empty() || job.runs_code_in("torch/nn/modules/rnn.py");
         for mut block in added.blocks {
             match bound {
                 Bound::Least if is_rough => block.scale(0.5),
@@ -167,6 +172,25 @@ impl Shard<'_> {
         let root = all.saturating_sub(total(units.iter().copied()));
         (units, root)
     }
+}
+
+/// A weight that several layers share gets a gradient from each, and all but one are added to that one.
+/// These are the rows of those.
+fn extra_gradients(job: &Job<'_>, schedule: &Schedule<'_>) -> HashSet<usize> {
+    let mut weights = HashMap::<u64, usize>::default();
+    job.weights().for_each(|weight| *weights.entry(weight.size).or_default() += 1);
+    let mut gradients = HashMap::<_, Vec<_>>::default();
+    for (row, block) in schedule.iter().enumerate() {
+        if (block.kind, block.phase) == (Kind::Gradients, Phase::Backward) {
+            let pass = job.pass_at(block.from.moment).map(|pass| pass.end);
+            gradients.entry((pass, block.size)).or_default().push((Reverse(block.until), row));
+        }
+    }
+    let extra = gradients.into_iter().flat_map(|((_, size), mut same)| {
+        same.sort_unstable();
+        same.into_iter().skip(weights.get(&size).copied().unwrap_or(usize::MAX)).map(|(_, row)| row)
+    });
+    extra.collect()
 }
 
 /// The blocks that FSDP adds.

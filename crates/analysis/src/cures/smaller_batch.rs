@@ -1,5 +1,7 @@
 //! A smaller batch. In training, gradients are accumulated to make up for it.
 
+use foldhash::HashSet;
+
 use super::job::Job;
 use super::schedule::{Block, Bound, Extent, Schedule, Slot, Time};
 use crate::index::batch::Batch;
@@ -29,9 +31,14 @@ pub fn options(job: &Job<'_>, is_inference: bool) -> Vec<SmallerBatch> {
         return Vec::new();
     };
     let moment = largest.from.moment;
-    let start = job.index.iteration_start(moment);
-    let end = job.index.phases.next(phase, moment).map_or(moment, |span| span.last);
-    let end = job.index.calls.next_start(moment).map_or(end, |next| next.min(end));
+    let (start, end) = match job.pass_at(moment).filter(|_| !is_inference) {
+        Some(pass) => (pass.forward, pass.backward),
+        None => {
+            let end = job.index.phases.next(phase, moment).map_or(moment, |span| span.last);
+            let next_call = job.index.calls.next_start(moment).unwrap_or(end);
+            (job.index.iteration_start(moment), end.min(next_call))
+        }
+    };
     // The inputs may have been made before the iteration began.
     let first_own = job.between(start, end).iter().find(|it| it.phase == phase);
     let first_own = first_own.map_or(start, |block| block.from.moment);
@@ -49,11 +56,14 @@ pub fn options(job: &Job<'_>, is_inference: bool) -> Vec<SmallerBatch> {
             (Batch::Unknown, agreed @ Batch::Many(Some(_))) => agreed,
             (batch, _) => batch,
         };
+    let dividing = |sizes: [u64; 2]| {
+        let all = 2..=sizes[0].min(sizes[1]).min(MAX_PARTS);
+        all.filter(|parts| *parts == 2 || sizes.iter().all(|size| size % parts == 0)).collect()
+    };
     let parts = match recorded {
         Batch::One => Vec::new(),
-        Batch::Many(Some(size)) => {
-            (2..=size.min(MAX_PARTS)).filter(|parts| *parts == 2 || size % parts == 0).collect()
-        }
+        Batch::Many(Some(size)) => dividing([size; 2]),
+        Batch::Either(sizes) => dividing(sizes),
         Batch::Many(None) | Batch::Unknown => vec![2],
     };
     let line = job.line_to_change(&["batch_size=", "batch_size ="]);
@@ -74,6 +84,14 @@ impl SmallerBatch {
     pub fn apply<'a>(&self, job: &Job<'a>, schedule: &mut Schedule<'a>, bound: Bound) {
         let factor =
             self.sizes().map_or(1.0 / self.parts as f64, |(old, new)| new as f64 / old as f64);
+        // Where old gradients stay through a forward pass, the new ones take their place.
+        let mut with_gradients = HashSet::default();
+        for old in schedule.iter().filter(|block| block.kind == Kind::Gradients) {
+            let later =
+                &job.passes[job.passes.partition_point(|it| it.forward < old.from.moment)..];
+            let outlived = later.iter().take_while(|it| it.forward + 1 < old.until.moment);
+            with_gradients.extend(outlived.map(|pass| pass.forward));
+        }
         let mut added = Vec::new();
         for block in schedule.iter_mut().filter(|it| is_inference(job, it) == self.is_inference) {
             if follows_batch(job, block, bound) {
@@ -84,7 +102,12 @@ impl SmallerBatch {
             {
                 // From the second part on, the gradient is there already, and the new one is added to it.
                 added.push(job.temporary_copy(block));
-                (block.from, block.phase) = (Time::after(pass.forward, Slot::Return), Phase::Other);
+                let start = if with_gradients.contains(&pass.forward) {
+                    pass.backward
+                } else {
+                    pass.forward
+                };
+                (block.from, block.phase) = (Time::after(start, Slot::Return), Phase::Other);
             }
         }
         schedule.extend(added);

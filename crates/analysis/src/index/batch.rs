@@ -14,6 +14,8 @@ pub enum Batch {
     One,
     /// The size is known if the input and the model's own tensors agree on it.
     Many(Option<u64>),
+    /// It is one of these two, because the model has layers that may take their batch second.
+    Either([u64; 2]),
     Unknown,
 }
 
@@ -25,9 +27,11 @@ impl DeviceIndex<'_> {
         data: impl Iterator<Item = &'a Lifetime>,
         iteration_start: u64,
     ) -> Batch {
-        let leading = |block: &Lifetime, dimensions: usize| {
-            let shape = self.trace.contexts.shape(self.shape_of(block)?.tensor()?)?;
-            (shape.sizes.len() >= dimensions).then(|| shape.sizes[0])
+        let sizes = |block: &Lifetime| {
+            Some(&*self.trace.contexts.shape(self.shape_of(block)?.tensor()?)?.sizes)
+        };
+        let leading = |block, dimensions: usize| {
+            sizes(block).filter(|it| it.len() >= dimensions).map(|it| it[0])
         };
         let (mut inside, outside): (Vec<&Lifetime>, Vec<&Lifetime>) = data.partition(|block| {
             self.trace.contexts.get(block.details.context).layer != LayerId::default()
@@ -35,7 +39,16 @@ impl DeviceIndex<'_> {
         inside.retain(|block| block.from > iteration_start && !block.inherited);
         let first_inside = inside.first().map_or(u64::MAX, |block| block.from);
         let mut inputs = outside.iter().rev().filter(|block| block.from < first_inside);
-        let input = inputs.find_map(|block| leading(block, 2));
+        let input = inputs.find_map(|block| sizes(block)?.first_chunk::<2>().copied());
+        let may_be_second = self.trace.stacks.all_frames().any(|frame| {
+            frame.name == "multi_head_attention_forward"
+                || frame.file.ends_with("torch/nn/modules/rnn.py")
+        });
+        match input {
+            Some([1, _] | [_, 1]) if may_be_second => return Batch::One,
+            Some(both) if may_be_second => return Batch::Either(both),
+            _ => {}
+        }
 
         let mut bytes = BTreeMap::<u64, u64>::new();
         for (size, block) in inside.iter().filter_map(|it| Some((leading(it, 3)?, it))) {
@@ -44,11 +57,11 @@ impl DeviceIndex<'_> {
         }
         let half = total(bytes.values().copied()) / 2;
         let is_one_inside = bytes.get(&1).is_some_and(|&of_one| of_one > half);
-        match input {
+        match input.map(|[first, _]| first) {
             _ if is_one_inside => Batch::One,
             Some(1) => Batch::One,
             Some(size) => {
-                // A whole dataset, or a sequence with its batch second, has another first dimension.
+                // A whole dataset has another first dimension than the batches that are cut from it.
                 let mut flat = inside.iter().filter_map(|block| leading(block, 2));
                 let agrees = if bytes.is_empty() {
                     flat.any(|it| it == size)

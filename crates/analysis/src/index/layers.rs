@@ -71,14 +71,6 @@ pub fn fold<'a>(mut paths: impl Iterator<Item = &'a str>) -> String {
     folded.concat()
 }
 
-/// Merges paths of the same depth. Any name that differs between them becomes a `*`.
-pub fn fold_names<'a>(paths: impl Iterator<Item = &'a str>) -> String {
-    let merged = paths.map(|path| path.split('.').collect::<Vec<_>>()).reduce(|merged, names| {
-        merged.into_iter().zip(names).map(|(a, b)| if a == b { a } else { "*" }).collect()
-    });
-    merged.unwrap_or_default().join(".")
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -23,6 +23,8 @@ use crate::index::batch::Batch;
 use crate::index::kinds::Kind;
 use crate::index::site::Site;
 
+const MAX_PATTERNS: usize = 4;
+
 const FREE: &str = "It costs nothing.";
 
 /// A cure in words.
@@ -43,9 +45,14 @@ impl Words {
     }
 }
 
-/// A peak, or its range if that is wider than the error of any prediction.
+/// Whether a range is wider than the error of any prediction.
+pub fn is_wide(least: u64, likely: u64, most: u64) -> bool {
+    (most - least) as f64 > likely as f64 * TOLERANCE
+}
+
+/// A peak, or its range if that is wide.
 pub fn peak_or_range(least: u64, likely: u64, most: u64) -> String {
-    match (most - least) as f64 > likely as f64 * TOLERANCE {
+    match is_wide(least, likely, most) {
         true => format!("between {} and {}", format(least), format(most)),
         false => format(likely),
     }
@@ -61,7 +68,7 @@ pub(crate) fn of_change(
     let (job, at) =
         (advisor.job, &site.map(|it| format!(" at {}", it.place())).unwrap_or_default());
     let (action, price) = match change {
-        Change::Release(it) => (release(&it.what, at), FREE.into()),
+        Change::Release(it) => (release(job, &it.what, at), FREE.into()),
         Change::Remedy(it) => (causes::describe(it.cause).whole(), FREE.into()),
         Change::NoGrad(_) => (
             format!(
@@ -71,16 +78,7 @@ pub(crate) fn of_change(
         ),
         Change::FusedOptimizer(it) => fused_optimizer(job, it, at),
         Change::Optimizer8Bit(it) => optimizer_8bit(job, it, at),
-        Change::Autocast(_) => (
-            match job.uses_trainer {
-                true => format!("Compute in bfloat16: set `bf16=True`{at}."),
-                false => format!(
-                    "Run the model and the loss{at} under `torch.autocast(\"{}\", torch.bfloat16)`.",
-                    job.index.device().kind.name()
-                ),
-            },
-            "Products keep 8 bits of precision instead of 24, and are usually faster.".into(),
-        ),
+        Change::Autocast(_) => autocast(job, at),
         Change::SmallerBatch(it) => smaller_batch(job, it, at),
         Change::ChunkLoss(_) => chunk_loss(job, at),
         Change::Checkpoint(it) => {
@@ -117,21 +115,42 @@ pub(crate) fn of_change(
     Words { action, price, effect }
 }
 
-fn release(what: &Released, at: &str) -> String {
+fn uses_lightning(job: &Job<'_>) -> bool {
+    ["lightning/pytorch/trainer/", "pytorch_lightning/trainer/"]
+        .iter()
+        .any(|it| job.runs_code_in(it))
+}
+
+fn autocast(job: &Job<'_>, at: &str) -> (String, String) {
+    let how = match () {
+        _ if job.uses_trainer => format!("set `bf16=True`{at}"),
+        _ if uses_lightning(job) => "give the Trainer `precision=\"bf16-mixed\"`".into(),
+        _ => format!(
+            "run every forward pass and its loss, starting with the call{at}, under \
+             `torch.autocast(\"{}\", torch.bfloat16)`",
+            job.index.device().kind.name()
+        ),
+    };
+    let price = "Matrix products and convolutions get 8 bits of precision instead of 24, and are usually faster.";
+    (format!("Compute in bfloat16: {how}."), price.into())
+}
+
+fn release(job: &Job<'_>, what: &Released, at: &str) -> String {
     match what {
         Released::Outputs(variable) => format!(
-            "Keep only the loss from the call{at}, and delete its other outputs before backward(), once \
-             any metrics are computed. {} keeps them through the backward pass.",
+            "Delete what the call{at} returns before backward(), once the loss and any metrics are computed. \
+             {} keeps it through the backward pass.",
             variable.as_ref().map_or("A variable".into(), |path| format!("`{path}`"))
         ),
-        Released::Gradients { are_zeroed: true } => format!(
-            "Call `zero_grad(set_to_none=True)`{at} right after the optimizer's step. The gradients are \
-             never freed now."
-        ),
-        Released::Gradients { are_zeroed: false } => format!(
-            "Move `zero_grad()`{at} to right after the optimizer's step. The old gradients stay through \
-             the next forward pass now."
-        ),
+        Released::Gradients => sentences![
+            format!(
+                "Call `zero_grad(set_to_none=True)` on every optimizer at the end of each step, and not{}.",
+                if at.is_empty() { " later" } else { at }
+            ),
+            uses_lightning(job)
+                .then_some("In Lightning, do so at the end of the module's `optimizer_step`."),
+            "The old gradients now stay through the next forward pass.",
+        ],
         Released::Cause(cause) => {
             let keeps_parts = matches!(
                 cause.problem,
@@ -180,7 +199,7 @@ fn smaller_batch(job: &Job<'_>, batch: &SmallerBatch, at: &str) -> (String, Stri
     let lower = match (batch.sizes(), batch.recorded) {
         (Some((old, new)), _) => format!("Lower {of} from {old} to {new}{at}"),
         (None, Batch::Unknown) => format!("If {of} is larger than 1, halve it{at}"),
-        (None, _) => format!("Halve {of}{at}"),
+        (None, _) => format!("Divide {of} by {parts}{at}"),
     };
     let action = match (is_inference, job.uses_trainer) {
         (true, true) => format!("{lower}, with `per_device_eval_batch_size`."),
@@ -188,6 +207,9 @@ fn smaller_batch(job: &Job<'_>, batch: &SmallerBatch, at: &str) -> (String, Stri
         (false, true) => format!(
             "{lower}, with `per_device_train_batch_size`, and multiply `gradient_accumulation_steps` by {parts}."
         ),
+        (false, false) if uses_lightning(job) => {
+            format!("{lower}, and multiply the Trainer's `accumulate_grad_batches` by {parts}.")
+        }
         (false, false) => {
             format!(
                 "{lower}, and accumulate the gradients of {parts} such batches in place of each."
@@ -234,8 +256,11 @@ fn checkpoint(job: &Job<'_>, &Checkpoint { group, count }: &Checkpoint<'_>, at: 
         GroupName::Unnamed => {
             format!("Checkpoint {which} layers that are called in a row: {wrap}.")
         }
-        GroupName::Class { class, paths } => {
-            let paths = if paths == "*" { String::new() } else { format!(" (`{paths}`)") };
+        GroupName::Class { class, patterns } => {
+            // The layers of a model that is itself a list have no names to give.
+            let is_telling = patterns.len() <= MAX_PATTERNS && patterns.iter().any(|it| it != "*");
+            let paths = Vec::from_iter(patterns.iter().map(|it| format!("`{it}`"))).join(", ");
+            let paths = if is_telling { format!(" ({paths})") } else { String::new() };
             let how = match () {
                 _ if !has_switch(job, group) => wrap,
                 _ if count == all => switch_on,
@@ -258,6 +283,11 @@ fn shard(job: &Job<'_>, shard: &Shard<'_>, at: &str) -> (String, String) {
     };
     let how = match job.uses_trainer {
         true => format!("turn on `fsdp`{at}, which applies `fully_shard` to {units}"),
+        false if uses_lightning(job) => {
+            format!(
+                "give the Trainer a `ModelParallelStrategy`, and apply `fully_shard` to {units}"
+            )
+        }
         false if job.of_kind(Kind::Communication).next().is_some() => {
             format!("apply `fully_shard` to {units}, in place of DDP{at}")
         }
@@ -278,7 +308,7 @@ fn shard(job: &Job<'_>, shard: &Shard<'_>, at: &str) -> (String, String) {
 
 pub(crate) fn plan(
     fits: Option<bool>,
-    changes: usize,
+    changes: &[&Change<'_>],
     capacity: u64,
     peak: Peak,
     needed: Option<u64>,
@@ -286,15 +316,18 @@ pub(crate) fn plan(
     let (capacity, peak) = (format(capacity), peak_or_range(peak.least, peak.likely, peak.most));
     let needs =
         needed.map(|it| format!(", and it needs a device of {}", format(it))).unwrap_or_default();
-    match (fits, changes) {
+    match (fits, changes.len()) {
         (None, _) => format!("The job failed too early to tell what makes it fit in {capacity}."),
+        (Some(false), 0) => format!("memgauge knows no cure that makes it fit in {capacity}."),
         (Some(false), _) => format!(
-            "No combination of these cures fits in {capacity}. With the strongest, the peak is {peak}{needs}."
+            "No combination of these cures fits in {capacity}. With {} at their strongest, the peak is \
+             {peak}{needs}.",
+            Vec::from_iter(changes.iter().map(|change| change.name())).join(", ")
         ),
         (Some(true), 0) => format!("The job fits in {capacity} as it is."),
-        (Some(true), _) => format!(
+        (Some(true), count) => format!(
             "To fit in {capacity}, make {}. The peak is then {peak}{needs}.",
-            if changes == 1 { "this change".into() } else { format!("these {changes} changes") }
+            if count == 1 { "this change".into() } else { format!("these {count} changes") }
         ),
     }
 }

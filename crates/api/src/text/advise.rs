@@ -1,6 +1,6 @@
 //! `advise`.
 
-use memgauge_analysis::messages::advise::{NO_CURE, headline, peak_or_range};
+use memgauge_analysis::messages::advise::{NO_CURE, headline, is_wide, peak_or_range};
 use memgauge_analysis::{Cure, Cures, Plan, Run};
 use memgauge_units::size::format;
 
@@ -47,12 +47,16 @@ fn explanation(cure: &Cure) -> String {
 
 fn cure(cure: &Cure) -> String {
     let (least, most) = (cure.min_peak_requested_bytes, cure.max_peak_requested_bytes);
-    let result = match cure.setting {
-        Some(_) => " of reserved memory".to_owned(),
-        None => {
-            format!(", for a peak of {}", peak_or_range(least, cure.peak_requested_bytes, most))
+    let (peak, before) =
+        (cure.peak_requested_bytes, cure.peak_requested_bytes.saturating_add(cure.saved_bytes));
+    let title = match () {
+        _ if cure.setting.is_some() => format!("{} of reserved memory", format(cure.saved_bytes)),
+        _ if is_wide(least, peak, most) => {
+            let [surely, perhaps] = [most, least].map(|peak| format(before.saturating_sub(peak)));
+            format!("{surely} to {perhaps}, for a peak of {}", peak_or_range(least, peak, most))
         }
+        _ => format!("{}, for a peak of {}", format(cure.saved_bytes), format(peak)),
     };
-    let title = format!("{} saves {}{result}", cure.kind, format(cure.saved_bytes));
+    let title = format!("{} saves {title}", cure.kind);
     format!("\n  {}\n{}", paint(GOOD, &title), hanging("    ", &explanation(cure)))
 }

@@ -5,7 +5,6 @@ use memgauge_analysis::{FitResult, FitSearch, FitValues, Run};
 use memgauge_units::size::format;
 
 use super::advise::cures;
-use super::findings::notes;
 use super::layout::{ACCENT, BAD, BOLD, DIM, GOOD, WARNING, clean, join, paint, paragraph, table};
 use super::shell_word;
 
@@ -36,9 +35,10 @@ pub fn fit(search: &FitSearch) -> String {
     join(
         [if let [only] = &results[..] { verdict(only) } else { overview(results) }]
             .into_iter()
+            .chain([String::from_iter(remarks.iter().map(|it| paragraph(&clean(it))))])
             .chain(errors)
             .chain(advice)
-            .chain([notes(&remarks), paragraph(&paint(DIM, &took)), commands(results)]),
+            .chain([paragraph(&paint(DIM, &took)), commands(results)]),
     )
 }
 
@@ -63,6 +63,9 @@ fn verdict(result: &FitResult) -> String {
         });
     };
     let [peak, spare] = [peak, spare].map(format);
+    let margin = Some(result.margin_bytes).filter(|&bytes| bytes > 0).map(|bytes| {
+        paragraph(&format!("Each run had to leave {} free, which --margin sets.", format(bytes)))
+    });
     let retries = result.retries.filter(|&count| count > 0).map(|count| {
         let instead = match &result.values_without_retries {
             Some(values) => format!("The largest with no retries is {}.", assignments(values)),
@@ -76,7 +79,8 @@ fn verdict(result: &FitResult) -> String {
     paragraph(&paint(
         GOOD.bold(),
         &format!("{values} fits on {gpu}, with {peak} reserved and {spare} to spare."),
-    )) + &retries.unwrap_or_default()
+    )) + &margin.unwrap_or_default()
+        + &retries.unwrap_or_default()
 }
 
 fn overview(results: &[FitResult]) -> String {
@@ -145,5 +149,11 @@ pub fn fit_notes(run: &Run, ended_range: Option<&str>, has_no_effect: bool) -> V
          whether other guesses change it."
             .to_owned()
     });
-    end.into_iter().chain(open.and_then(|fit| fit.basis())).chain(guesses).collect()
+    end.into_iter()
+        .chain(
+            open.and_then(|fit| fit.basis())
+                .map(|it| format!("That is not certain for a real GPU. {it}")),
+        )
+        .chain(guesses)
+        .collect()
 }

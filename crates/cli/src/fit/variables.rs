@@ -46,6 +46,10 @@ impl Variable {
                 {
                     list.extend(Some(value).filter(|value| !list.contains(value)));
                 }
+                let numbers = values.split(['-', ':']).map(|it| it.trim().parse::<u64>());
+                if let [Ok(first), Ok(last)] = numbers.collect::<Vec<_>>()[..] {
+                    bail!("write a range with two dots, as in {name}={first}..{last}");
+                }
                 ensure!(!list.is_empty(), "there is no value after the =");
                 Values::List(list)
             }
@@ -119,6 +123,7 @@ mod tests {
             "a b=1",
             "n=",
             "n=4..2",
+            "n=1-256",
             "n=1..",
             "n=-1..4",
             "n=1..4:0",

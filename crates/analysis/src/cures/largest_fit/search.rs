@@ -141,7 +141,8 @@ impl RangeSearch {
             return vec![row];
         }
         if let Some(row) = largest(best + 1, end, &|expected| expected.fits) {
-            let next = Some(row + 1).filter(|next| is_new(next) && !forecast(*next).fits);
+            let next = Some(row + 1)
+                .filter(|next| is_new(next) && unexplained.is_none() && !forecast(*next).fits);
             return [row].into_iter().chain(next).collect();
         }
         let next = (best + leap(surprises(true))).min(best.midpoint(nearest_failure)).max(best + 1);

@@ -54,7 +54,7 @@ pub fn describe(general: General, phrases: &Phrases) -> Words {
 fn smaller_input(batch: Batch, smaller_batch: &'static str) -> &'static str {
     match batch {
         Batch::One => "a shorter or smaller input",
-        Batch::Many(_) => smaller_batch,
+        Batch::Many(_) | Batch::Either(_) => smaller_batch,
         Batch::Unknown => "a smaller input in each call",
     }
 }
