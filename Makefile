@@ -7,7 +7,7 @@ UV := $(BIN)/uv
 FUZZ ?= pickle json html capture records text log
 SECONDS ?= 600
 PROFILE ?= release
-BENCHMARKS ?= read_snapshot scale many_ranks tune record_cpu record_cuda step gc_pause gc_ranks view dry_run
+BENCHMARKS ?= read_snapshot scale many_ranks tune record_cpu record_cuda step gc_pause gc_ranks view live dry_run
 
 .PHONY: demo test test-rust lint lint-rust lint-rest install wheel bench fuzz soak stress test-healthy test-cures test-frameworks test-pythons fidelity lock clean
 

@@ -85,7 +85,8 @@ def main(snapshot, capture):
         print(
             f"The first picture of the snapshot: {ours:.2f} s, {ours / theirs:.2f} of pickle.load"
         )
-        print(f"The first picture of the long capture: {first_picture(browser, capture):.2f} s")
+        seconds = statistics.median(first_picture(browser, capture) for _ in range(5))
+        print(f"The first picture of the long capture: {seconds:.2f} s")
         events, times = moves(browser, capture)
         median, most = statistics.median(times), times[len(times) * 95 // 100]
         print(

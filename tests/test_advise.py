@@ -297,7 +297,8 @@ def test_the_viewer_lists_the_plan_and_each_cure(job, page):
     answer = advise(job.out)
     with serving(job.out) as server:
         page.goto(server.url)
-        page.get_by_text("What would lower the peak").click()
+        expect(page.locator("#causes li").first).to_contain_text("activations", timeout=30_000)
+        page.get_by_text("Each cure by itself").click()
         for name, cures in [("plan", answer["plan"]["cures"]), ("single", answer["cures"])]:
             messages = [re.compile(re.escape(cure["message"].replace("`", ""))) for cure in cures]
             assert messages

@@ -75,18 +75,18 @@ def test_no_request_names_a_file_or_an_unbounded_amount(server):
     assert server.ask("locate", device="cuda:0", first_step=2**64 - 1)["moment"] <= 20
 
 
-def test_no_file_that_a_trace_names_is_read(tmp_path):
-    with memgauge.Session(tmp_path):
-        torch.empty(1000 * MiB, dtype=torch.uint8)
-    assert "1000 * MiB" in json.dumps(report(tmp_path))
-    with serving(tmp_path) as server:
-        at = server.ask("outline", device="cpu")["peak"]
-        answers = [
-            server.ask(it, device="cpu", at=at)
-            for it in ("run", "moment", "stacks", "flame", "window")
-        ]
-    assert "test_server.py" in json.dumps(answers)
-    assert "1000 * MiB" not in json.dumps(answers)
+def test_source_is_served_only_from_a_python_file_that_is_older_than_the_capture(job):
+    def served():
+        with serving(job.out) as server:
+            at = server.ask("outline", device="cpu")["peak"]
+            queries = ("run", "moment", "stacks", "flame", "window")
+            return json.dumps([server.ask(it, device="cpu", at=at) for it in queries])
+
+    job.write("torch.empty(1000 << 20, dtype=torch.uint8)").run()
+    assert "1000 << 20" in served()
+    (job.folder / "job.py").touch()
+    answers = served()
+    assert ("job.py" in answers, "1000 << 20" in answers) == (True, False)
 
 
 def test_the_browser_gets_the_token_through_a_private_file(tmp_path):
@@ -105,7 +105,7 @@ def test_a_taken_port_and_a_bad_file_are_errors(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = cli("view", f"--port={taken.getsockname()[1]}", save(tmp_path / "a", training()))
     assert (result.returncode, "--port 0" in result.stderr) == (2, True)
-    result = cli("view", "--port=0", tmp_path / "none")
+    result = cli("view", "--port=0", tmp_path / "none.pickle")
     assert (result.returncode, result.stdout, "no such file" in result.stderr) == (2, "", True)
 
 

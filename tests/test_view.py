@@ -104,7 +104,7 @@ def test_it_zooms_down_to_single_allocations_and_names_stay_text(runs, page):
         page.goto(server.url)
         expect(page.locator("#panel .row").first).to_contain_text(HOSTILE)
         page.click("#panel .row")
-        expect(page.locator("#panel .stacks li").first).to_contain_text(HOSTILE)
+        expect(page.locator("#panel .stack li").first).to_contain_text(HOSTILE)
         for _ in range(12):
             page.keyboard.press("+")
         until_range(page, "length < 8.1")

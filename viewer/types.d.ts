@@ -17,6 +17,7 @@ interface Holder {
 
 interface Device {
   file: number;
+  path: string;
   device: string;
   name: string;
   product: string | null;
@@ -24,12 +25,13 @@ interface Device {
   failed: boolean;
   figures: [string, string][];
   advice: string[];
+  causes: [string, string][];
 }
 
 interface Finding {
   kind: string;
   fatal: boolean;
-  rank: number | null;
+  process: string | null;
   message: string;
   device: number | null;
 }
@@ -53,6 +55,7 @@ interface Run {
   outcome: "running" | "finished" | "stopped" | "failed" | "killed" | "unknown";
   outcome_message: string | null;
   ranks: number;
+  is_one_job: boolean;
   lead: number | null;
   devices: Device[];
   findings: Finding[];
@@ -68,6 +71,7 @@ interface Outline {
   capacity_bytes: number | null;
   kinds_inferred: boolean;
   steps_inferred: boolean;
+  has_layers: boolean;
   short_files: Record<string, string>;
 }
 
@@ -85,6 +89,7 @@ interface Span<T> {
 }
 
 interface Allocation {
+  id: number;
   from: number;
   to: number;
   moment: number;
@@ -102,6 +107,10 @@ interface Columns {
   moments: (number | null)[];
   requested: number[];
   reserved: number[];
+  outside: (number | null)[];
+  jumps: Span<number>[];
+  is_search: boolean;
+  on_other_axis: [number, number];
   legend: Band[];
   bands: number[][];
   elapsed_us: number[];
@@ -127,14 +136,67 @@ interface Moment {
   more: number;
 }
 
+interface Stack {
+  own: Site[];
+  library: Site[];
+  native: Site[];
+  source: [number, string][];
+}
+
+interface Occasion {
+  moment: number;
+  step: number | null;
+  elapsed_us: number | null;
+  site: Site | null;
+  next_site: Site | null;
+}
+
+interface Block {
+  bytes: number;
+  kind: string;
+  facts: {
+    shape: number[] | null;
+    dtype: string | null;
+    layer: string | null;
+    model: string | null;
+    forward_site: Site | null;
+  };
+  allocated: Occasion | null;
+  freed: Occasion | null;
+  stack: Stack;
+}
+
+interface LayerNode {
+  name: string;
+  class: string | null;
+  bytes: number;
+  kinds: Record<string, number>;
+  children: LayerNode[];
+}
+
+interface Change {
+  delta_bytes: number;
+  before_bytes: number;
+  after_bytes: number;
+  attribution: Holder["attribution"];
+  site: Site | null;
+}
+
+interface Diff {
+  delta_bytes: number;
+  changes: Change[];
+  notes: string[];
+}
+
 interface StackShare {
   bytes: number;
   blocks: number;
   kind: string;
-  frames: [Site, boolean][];
+  frames: Stack;
 }
 
 interface FlameNode {
+  id: number;
   depth: number;
   start: number;
   bytes: number;
@@ -177,7 +239,7 @@ interface Heat {
   width: number;
   steps: number;
   scale: [number, number];
-  rows: { file: number; rank: number; device: string; values: (number | null)[] }[];
+  rows: { file: number; name: string; device: string; values: (number | null)[] }[];
 }
 
 interface Answers {
@@ -185,6 +247,9 @@ interface Answers {
   run: Run;
   heat: Heat;
   cures: Cures;
+  block: Block | null;
+  layers: LayerNode[];
+  compare: { sides: { headline: string; outline: Outline; window: Columns }[]; diff: Diff };
   outline: Outline;
   window: Columns;
   moment: Moment;

@@ -94,7 +94,7 @@ pub fn log(data: &[u8]) {
 
 /// Asks every question of a trace.
 fn examine(trace: Trace) {
-    let summary = Summary::of(&trace, Detail { code: false, steps: true });
+    let summary = Summary::of(&trace, Detail { code: false, steps: true, smallest_device: true });
     let file = RunFile { path: "a".into(), rank: 0, rank_is_known: true, summary };
     let run = Run::new(vec![file], true);
     let report = run.report();
@@ -123,6 +123,12 @@ fn examine(trace: Trace) {
         }
         let filter = Filter { moment: scene.outline().moments / 2, search: "py" };
         _ = (scene.stacks(filter, 0), scene.flame(filter, true), scene.segments(filter.moment));
+        _ = (scene.layer_tree(filter), scene.block(1));
+        scene.narrow(
+            &mut scene.window(Axis::Time, (0.0, 9.0), 3, Stacking::Kind),
+            Axis::Time,
+            "py",
+        );
         report
             .findings
             .iter()

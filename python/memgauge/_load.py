@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import html
 import json
 import os
 import typing
@@ -91,6 +92,14 @@ class Trace:
 
     def __repr__(self) -> str:
         return repr(self._report)
+
+    def _repr_html_(self) -> str | None:
+        """What a notebook shows. A frame keeps the page's styles apart from the notebook's."""
+        if (page := self._run.html()) is None:
+            return None
+        style = "width: 100%; height: 900px; border: 0"
+        source = html.escape(page)
+        return f'<iframe title="memgauge" sandbox style="{style}" srcdoc="{source}"></iframe>'
 
 
 def _run_of(name: str, trace: object) -> _native.Run:

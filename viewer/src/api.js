@@ -40,7 +40,7 @@ export async function ask(name, query = {}) {
  * up a queue.
  * @template {keyof Answers} Name
  * @param {Name} name
- * @param {(answer: Answers[Name], query: Query) => void} show
+ * @param {(answer: Answers[Name], query: Query) => unknown} show
  */
 export function follow(name, show) {
   /** @type {Query} */
@@ -55,8 +55,13 @@ export function follow(name, show) {
       isBusy = true;
       asked = encode(own);
       const answer = await ask(name, own);
+      if (answer !== undefined) await show(answer, own);
       isBusy = false;
-      if (answer !== undefined) show(answer, own);
+      if (answer === undefined) {
+        // The next call sends it again, as the page does once the server answers.
+        asked = null;
+        return;
+      }
     }
   };
 }

@@ -31,6 +31,57 @@ export function fill(element, ...children) {
   );
 }
 
+const FOCUSABLE = "button, summary, input";
+
+/**
+ * Like `fill`, but it keeps the keyboard focus on the same control. So the refresh of a running
+ * job does not disturb its reader.
+ * @param {HTMLElement} element
+ * @param {Child[]} children
+ */
+export function refill(element, ...children) {
+  const controls = (/** @type {HTMLElement} */ it) => [
+    .../** @type {NodeListOf<HTMLElement>} */ (it.querySelectorAll(FOCUSABLE)),
+  ];
+  const old = controls(element);
+  const focused = old.find((it) => it === document.activeElement);
+  fill(element, ...children);
+  if (!focused) return;
+  const now = controls(element);
+  const same = focused.dataset.key
+    ? now.find((it) => it.dataset.key === focused.dataset.key)
+    : now[old.indexOf(focused)];
+  same?.focus({ preventScroll: true });
+}
+
+/** Whether the user has opened or closed each fold, by its key. */
+const folds = new Map();
+
+/**
+ * A `details` element that stays as the user left it when it is made again. Its content is made only
+ * once it is open.
+ * @param {string} key
+ * @param {boolean} isUsuallyOpen
+ * @param {Child[]} summary
+ * @param {() => Child[]} content
+ */
+export function fold(key, isUsuallyOpen, summary, content) {
+  const title = make("summary", "", ...summary);
+  const details = Object.assign(make("details", "", title), {
+    open: folds.get(key) ?? isUsuallyOpen,
+  });
+  const complete = () => {
+    if (details.childElementCount === 1) details.append(make("div", "", ...content()));
+  };
+  title.dataset.key = key;
+  title.onclick = () => {
+    folds.set(key, !details.open);
+    complete();
+  };
+  if (details.open) complete();
+  return details;
+}
+
 /**
  * @param {string} classes
  * @param {() => void} act

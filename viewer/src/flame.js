@@ -1,6 +1,6 @@
 // The flame graph: live memory as a tree of calls, with the outermost call at the top.
 
-import { button, fill, hideTip, make, swatch, tip } from "./dom.js";
+import { button, hideTip, make, refill, swatch, tip } from "./dom.js";
 import { place, size, words } from "./format.js";
 import { change, view } from "./state.js";
 
@@ -9,9 +9,9 @@ const ROW = 23;
 /**
  * @param {HTMLElement} panel
  * @param {Answers["flame"]} answer
- * @param {FlameNode} [root] the call that fills the width
  */
-export function flame(panel, answer, root) {
+export function flame(panel, answer) {
+  const root = answer.nodes.find((it) => it.id === view.call);
   const [left, whole] = [root?.start ?? 0, root?.bytes ?? answer.bytes];
   const graph = make("div", "flame");
   let depth = 0;
@@ -24,8 +24,7 @@ export function flame(panel, answer, root) {
     const name = node.site?.function ?? "no stack";
     const zoom = () => {
       hideTip();
-      flame(panel, answer, node === root ? undefined : node);
-      panel.querySelector("[aria-current]")?.closest("button")?.focus();
+      change({ call: node === root ? null : node.id }, true);
     };
     const element = button(
       node.own ? "own" : "",
@@ -34,6 +33,7 @@ export function flame(panel, answer, root) {
       node.site?.line ? make("small", "", place(node.site)) : null,
     );
     if (node === root) element.setAttribute("aria-current", "true");
+    element.dataset.key = String(node.id);
     element.setAttribute("aria-description", size(node.bytes));
     element.style.setProperty("--tone", `var(--${node.kind ?? "rest"})`);
     Object.assign(element.style, {
@@ -65,11 +65,10 @@ export function flame(panel, answer, root) {
 
   const all = Object.assign(make("input"), { type: "checkbox", checked: view.frames === "all" });
   all.onchange = () => change({ frames: all.checked ? "all" : "" });
-  const hadFocus = panel.querySelector("input:focus");
   const advice = root
     ? "Click the same call again to zoom out."
     : "Click a call to zoom in on it. Your own code is bold.";
-  fill(
+  refill(
     panel,
     make(
       "p",
@@ -79,5 +78,4 @@ export function flame(panel, answer, root) {
     ),
     graph,
   );
-  if (hadFocus) all.focus();
 }

@@ -66,7 +66,7 @@ export function place({ file, line, function: name }) {
   return line === null ? (name ?? base) : `${base}:${line}`;
 }
 
-/** @param {Holder} holder */
+/** @param {Holder | Change} holder */
 export function holderName({ site, attribution }) {
   if (site) return place(site);
   if (attribution === "before_history") return "before the recording";

@@ -6,7 +6,8 @@ import { byId, choice, fill, hideTip, make, swatch, tip } from "./dom.js";
 import { duration, grouped, size } from "./format.js";
 import { change, NOWHERE, view } from "./state.js";
 
-const LEFT = 60;
+/** The width of a character in a name. */
+const CHARACTER = 6.5;
 const RIGHT = 130;
 const HEIGHT = 256;
 const SHADES = 9;
@@ -38,6 +39,7 @@ const load = follow("heat", (answer, query) => {
 /** @param {Scene} scene */
 export function showHeat({ run, device }) {
   openFile = device.file;
+  byId("ranks-title").textContent = run.is_one_job ? "Ranks" : "Files";
   if (run.ranks > 1) load({ metric: view.metric, version: run.version });
   draw();
 }
@@ -50,12 +52,15 @@ function format(value) {
 /** @param {Heat} heat */
 function layout({ rows, steps, width }) {
   const columns = Math.ceil(steps / width);
+  const longest = Math.max(...rows.map((it) => it.name.length));
+  const left = clamp(longest * CHARACTER + 8, 60, canvas.clientWidth / 3);
   const tall =
     rows.length > HEIGHT ? HEIGHT / rows.length : clamp(Math.floor(HEIGHT / rows.length), 1, 20);
   return {
     columns,
+    left,
     tall,
-    wide: (canvas.clientWidth - LEFT - RIGHT) / columns,
+    wide: (canvas.clientWidth - left - RIGHT) / columns,
     bottom: tall * rows.length,
   };
 }
@@ -78,11 +83,11 @@ function draw() {
     make("span", "", format(scale[1])),
   );
 
-  const { columns, tall, wide, bottom } = layout(heat);
+  const { columns, left, tall, wide, bottom } = layout(heat);
   const pen = new Pen(canvas, bottom + 20);
   const share = (/** @type {number} */ value) =>
     clamp((value - scale[0]) / Math.max(scale[1] - scale[0], 1), 0, 1);
-  const x = (/** @type {number} */ column) => Math.round(LEFT + column * wide);
+  const x = (/** @type {number} */ column) => Math.round(left + column * wide);
   const [gapX, gapY] = [Number(wide > 7), Number(tall > 7)];
   // Draw the highest values last, so that they stay visible when rows are thinner than a pixel.
   const paths = shades.map(() => new Path2D());
@@ -104,7 +109,7 @@ function draw() {
 
   const open = rows.findIndex((it) => it.file === openFile);
   const every = 2 ** Math.max(0, Math.ceil(Math.log2(18 / tall)));
-  rows.forEach(({ rank, values }, row) => {
+  rows.forEach(({ name, values }, row) => {
     const [most, middle] = [
       Math.max(...values.map(Number), 0),
       clamp((row + 0.5) * tall, 6, bottom),
@@ -119,7 +124,7 @@ function draw() {
     );
     if (row === open || (row % every === 0 && Math.abs(row - open) * tall > 13)) {
       const ink = row === open ? "ink" : "dim";
-      pen.text(`rank ${rank}`, LEFT - 8, middle, { align: "right", ink });
+      pen.text(name, left - 8, middle, { align: "right", ink });
       if (row === open || every === 1)
         pen.text(format(most), pen.width, middle, { align: "right", ink });
     }
@@ -152,15 +157,15 @@ function stepsOf({ width, steps }, column) {
  */
 function point(row, column) {
   if (!heat) return;
-  const { columns, tall, wide } = layout(heat);
+  const { columns, left, tall, wide } = layout(heat);
   cursor = { row: clamp(row, 0, heat.rows.length - 1), column: clamp(column, 0, columns - 1) };
-  const { rank, values } = heat.rows[cursor.row];
+  const { name, values } = heat.rows[cursor.row];
   const [[first, last], value] = [stepsOf(heat, cursor.column), values[cursor.column] ?? null];
-  const { left, top } = canvas.getBoundingClientRect();
+  const { x, top } = canvas.getBoundingClientRect();
   const steps =
     first === last ? `step ${grouped(first)}` : `steps ${grouped(first)} to ${grouped(last)}`;
-  tip({ clientX: left + LEFT + (cursor.column + 1) * wide, clientY: top + cursor.row * tall }, [
-    make("span", "", `Rank ${rank}, ${steps}`),
+  tip({ clientX: x + left + (cursor.column + 1) * wide, clientY: top + cursor.row * tall }, [
+    make("span", "", `${name.replace(/^rank/, "Rank")}, ${steps}`),
     make("b", "", value === null ? "no data" : format(value)),
   ]);
   draw();
@@ -177,9 +182,9 @@ async function open() {
 
 canvas.onpointermove = ({ offsetX, offsetY }) => {
   if (!heat) return;
-  const { tall, wide, columns } = layout(heat);
+  const { left, tall, wide, columns } = layout(heat);
   const { rows } = heat;
-  const column = clamp(Math.floor((offsetX - LEFT) / wide), 0, columns - 1);
+  const column = clamp(Math.floor((offsetX - left) / wide), 0, columns - 1);
   // When several ranks share a pixel, the highest value is the visible one, so select that rank.
   const first = clamp(Math.floor(offsetY / tall), 0, rows.length - 1);
   const values = rows.slice(first, first + Math.ceil(1 / tall)).map((it) => it.values[column] ?? 0);

@@ -1,7 +1,9 @@
 // Redraws the page when the view state changes, or when a running job has new data.
 
 import { ask, follow } from "./api.js";
+import { showBlock } from "./block.js";
 import { forgetColors } from "./canvas.js";
+import { showComparison } from "./compare.js";
 import { showCures } from "./cures.js";
 import { byId } from "./dom.js";
 import { useShortFiles } from "./format.js";
@@ -58,14 +60,22 @@ function render() {
   showHeat(scene);
   showCures(scene);
   showTimeline(scene);
+  showBlock(scene);
   showMoment(scene, `${theme} ${innerWidth}`);
+  showComparison(scene, `${theme} ${innerWidth}`);
 }
 
 async function poll() {
+  const wasCutOff = !byId("problem").hidden;
   if (!run || (!document.hidden && ((await ask("version")) ?? run.version) !== run.version)) {
-    run = (await ask("run")) ?? run;
-    render();
-  }
+    const next = (await ask("run")) ?? run;
+    // A rank that starts late takes its place in the list, so the open file may have another number.
+    const open = run?.devices.find((it) => it.file === view.file);
+    const moved = next?.devices.find((it) => it.path === open?.path);
+    run = next;
+    if (moved && moved.file !== view.file) change({ file: moved.file });
+    else render();
+  } else if (wasCutOff && byId("problem").hidden) render();
   setTimeout(poll, POLL_MS);
 }
 

@@ -1,9 +1,10 @@
-// The card that describes the selected moment, and its three tabs.
+// The card that describes the selected moment, and its tabs.
 
 import { follow } from "./api.js";
 import { byId, choice, fill, make } from "./dom.js";
 import { flame } from "./flame.js";
 import { duration, grouped, size } from "./format.js";
+import { layers } from "./layers.js";
 import { segments } from "./segments.js";
 import { change, view } from "./state.js";
 import { table } from "./table.js";
@@ -12,6 +13,7 @@ import { markMoment } from "./timeline.js";
 const TABS = [
   ["table", "Allocations"],
   ["flame", "Flame graph"],
+  ["layers", "Layers"],
   ["segments", "Segments"],
 ];
 
@@ -22,14 +24,15 @@ search.oninput = () => change({ search: search.value });
 let scene;
 
 /** @type {Record<string, HTMLElement>} */
-const panels = { table: make("div"), flame: make("div"), segments: make("div") };
+const panels = Object.fromEntries(TABS.map(([name]) => [name, make("div")]));
 
 const loadMoment = follow("moment", (moment, query) => {
   showTitle(moment);
   markMoment(moment);
-  table(panels.table, moment, query);
+  return table(panels.table, moment, query);
 });
 const loadFlame = follow("flame", (answer) => flame(panels.flame, answer));
+const loadLayers = follow("layers", (answer) => layers(panels.layers, answer));
 const loadSegments = follow("segments", (answer) => segments(panels.segments, answer));
 
 /**
@@ -40,7 +43,9 @@ const loadSegments = follow("segments", (answer) => segments(panels.segments, an
 export function showMoment(next, look) {
   scene = next;
   const { outline, device, key } = scene;
-  const tabs = TABS.slice(0, outline.caches ? 3 : 2);
+  const tabs = TABS.filter(
+    ([it]) => (it !== "segments" || outline.caches) && (it !== "layers" || outline.has_layers),
+  );
   const tab = tabs.some(([it]) => it === view.tab) ? view.tab : "table";
   byId("moment").hidden = false;
   choice("tab", tabs, tab, (tab) => change({ tab }));
@@ -51,7 +56,8 @@ export function showMoment(next, look) {
   const at = view.at ?? (device.failed ? outline.oom : null) ?? outline.peak;
   loadMoment({ ...key, at, search: view.search });
   if (tab === "flame")
-    loadFlame({ ...key, at, search: view.search, frames: view.frames === "all" });
+    loadFlame({ ...key, at, search: view.search, frames: view.frames === "all", call: view.call });
+  if (tab === "layers") loadLayers({ ...key, at, search: view.search });
   if (tab === "segments") loadSegments({ ...key, at, look });
 }
 

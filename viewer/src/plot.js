@@ -134,14 +134,47 @@ export function drawPlot(pen, frame, outline) {
     pen.box("dim", LEFT, Math.round(frame.y(bytes)), frame.right, 1, 0.2);
   context.imageSmoothingEnabled = false;
   const [left, right] = [frame.edge(0), frame.edge(data.moments.length)];
-  context.drawImage(paint(data, outline.caches), left, TOP, right - left, BOTTOM - TOP);
-  if (outline.capacity_bytes && outline.capacity_bytes <= data.ceiling) {
+  context.drawImage(
+    paint(data, outline.caches && !data.is_search),
+    left,
+    TOP,
+    right - left,
+    BOTTOM - TOP,
+  );
+  drawOutside(pen, frame);
+  if (!data.is_search && outline.capacity_bytes && outline.capacity_bytes <= data.ceiling) {
     const y = Math.round(frame.y(outline.capacity_bytes));
     for (let x = LEFT; x < frame.right; x += 9) pen.box("bad", x, y, 5, 1);
     pen.text(`device ${size(outline.capacity_bytes)}`, LEFT + 4, y - 8, { ink: "bad" });
   }
   drawMarks(pen, frame);
   context.restore();
+}
+
+/**
+ * Draws all that is in use on the device, as a line above the reserved memory.
+ * @param {import("./canvas.js").Pen} pen
+ * @param {Frame} frame
+ */
+function drawOutside(pen, frame) {
+  const { outside, reserved, jumps } = frame.data;
+  const top = (/** @type {number} */ column) => frame.y(reserved[column] + Number(outside[column]));
+  const line = new Path2D();
+  outside.forEach((bytes, column) => {
+    if (bytes !== null) line.lineTo(frame.edge(column), top(column));
+  });
+  Object.assign(pen.context, { strokeStyle: color("wary"), lineWidth: 1.5 });
+  pen.context.stroke(line);
+  for (const jump of jumps) {
+    const x = Math.max(frame.x(jump.from), LEFT);
+    const column = Math.min(Math.max(frame.column(x) + 1, 0), outside.length - 1);
+    const isLeft = x > frame.right - 130;
+    const align = isLeft ? "right" : "left";
+    pen.text(`+${size(jump.value)} outside`, x + (isLeft ? -4 : 4), top(column) - 8, {
+      ink: "wary",
+      align,
+    });
+  }
 }
 
 /**

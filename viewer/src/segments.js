@@ -2,7 +2,7 @@
 // keep the free space in them from being released.
 
 import { Pen } from "./canvas.js";
-import { button, fill, hideTip, make, swatch, tip } from "./dom.js";
+import { button, fill, hideTip, make, refill, swatch, tip } from "./dom.js";
 import { counted, holderName, size, words } from "./format.js";
 import { change } from "./state.js";
 
@@ -61,7 +61,7 @@ export function segments(panel, map) {
     ),
     make("ul", "pins", ...map.pins.map(pin)),
   );
-  fill(
+  refill(
     panel,
     make("div", "segments", make("div", "", make("p", "caption", caption), canvas, legend), pins),
   );

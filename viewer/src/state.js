@@ -8,6 +8,9 @@ const DEFAULTS = {
   from: /** @type {number | null} */ (null),
   to: /** @type {number | null} */ (null),
   at: /** @type {number | null} */ (null),
+  block: /** @type {number | null} */ (null),
+  call: /** @type {number | null} */ (null),
+  other: /** @type {number | null} */ (null),
   tab: "table",
   search: "",
   frames: "",
@@ -19,14 +22,14 @@ const DEFAULTS = {
 const CHOICES = {
   axis: ["events", "time"],
   stack: ["kind", "site"],
-  tab: ["table", "flame", "segments"],
+  tab: ["table", "flame", "layers", "segments"],
   frames: ["all"],
   metric: ["requested", "reserved", "host", "pause", "duration"],
   theme: ["light", "dark"],
 };
 
 /** Resets the parts of the view state that apply to only one device. */
-export const NOWHERE = { from: null, to: null, at: null, search: "" };
+export const NOWHERE = { from: null, to: null, at: null, block: null, call: null, search: "" };
 
 export const view = { ...DEFAULTS };
 
@@ -71,7 +74,11 @@ export function watch(listener) {
   read();
   addEventListener("popstate", () => {
     clearTimeout(timer);
+    // The theme is a preference, and no part of the history.
+    const { theme } = view;
     read();
+    if (theme) view.theme = theme;
+    history.replaceState(null, "", address());
     listener();
   });
 }

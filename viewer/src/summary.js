@@ -1,7 +1,7 @@
 // The top of the page: the headline, the key figures and the findings.
 
 import { ask } from "./api.js";
-import { button, byId, fill, make, sentence } from "./dom.js";
+import { button, byId, fill, make, refill, sentence } from "./dom.js";
 import { change, NOWHERE } from "./state.js";
 
 const FIRST_FINDINGS = 3;
@@ -20,7 +20,10 @@ export function showSummary(run, device) {
   document.title = `${run.title} · memgauge`;
   fill(byId("title"), [run.title, device?.product].filter(Boolean).join(" · "));
   byId("live").hidden = !run.running;
-  fill(byId("headline"), device?.headline ?? "No memory was recorded.");
+  fill(
+    byId("headline"),
+    device?.headline ?? (run.ranks ? "No memory was recorded." : "Waiting for the job to start…"),
+  );
   byId("headline").classList.toggle("failed", device?.failed ?? false);
   fill(byId("outcome"), run.outcome_message ?? "");
   byId("outcome").classList.toggle("failed", ["failed", "killed"].includes(run.outcome));
@@ -39,8 +42,10 @@ export function showSummary(run, device) {
 function showDevices(run, device) {
   const select = /** @type {HTMLSelectElement} */ (byId("device"));
   select.hidden = run.devices.length < 2;
-  if (select.length !== run.devices.length)
-    fill(select, ...run.devices.map((it) => make("option", "", it.name)));
+  const names = run.devices.map((it) => it.name);
+  if (select.dataset.names !== String(names))
+    fill(select, ...names.map((it) => make("option", "", it)));
+  select.dataset.names = String(names);
   select.selectedIndex = device ? run.devices.indexOf(device) : -1;
   select.onchange = () => {
     const { file, device } = run.devices[select.selectedIndex];
@@ -67,7 +72,7 @@ function showFindings(run, advice) {
     showFindings(run, advice);
     byId("findings").querySelector("li:last-child button")?.closest("button")?.focus();
   };
-  fill(
+  refill(
     byId("findings"),
     ...findings.map((it) => make("li", "", finding(run, it))),
     ...advice.map((it) =>
@@ -92,12 +97,7 @@ function showFindings(run, advice) {
  */
 function finding(run, it) {
   const classes = it.fatal ? "finding fatal" : "finding";
-  const tag = make(
-    "span",
-    "tag",
-    it.kind,
-    it.rank !== null && make("small", "", `rank ${it.rank}`),
-  );
+  const tag = make("span", "tag", it.kind, it.process !== null && make("small", "", it.process));
   if (it.device === null) return make("div", classes, tag, sentence(it.message));
   const { file, device } = run.devices[it.device];
   const go = async () => {
@@ -105,11 +105,7 @@ function finding(run, it) {
     if (!place) return;
     const tab = ["oom_fragmented", "oom_pending_frees"].includes(it.kind) ? "segments" : "table";
     const metric = METRICS[it.kind] ?? "requested";
-    const stack = place.search ? "site" : "kind";
-    change(
-      { ...NOWHERE, file, device, at: place.moment, search: place.search, tab, metric, stack },
-      true,
-    );
+    change({ ...NOWHERE, file, device, at: place.moment, search: place.search, tab, metric }, true);
     byId("history").scrollIntoView({ behavior: "smooth" });
     byId("timeline").focus({ preventScroll: true });
   };

@@ -1,8 +1,9 @@
 // The table of live memory by source line. A row expands to show its full stacks.
 
 import { ask } from "./api.js";
-import { button, fill, make, swatch } from "./dom.js";
+import { button, fold, make, refill, swatch } from "./dom.js";
 import { counted, grouped, holderName, place, size, words } from "./format.js";
+import { stack } from "./stack.js";
 
 /** @typedef {import("./api.js").Query} Query */
 
@@ -17,19 +18,28 @@ let showsAll = false;
  * @param {Moment} moment
  * @param {Query} query
  */
-export function table(panel, moment, query) {
+export async function table(panel, moment, query) {
   const { holders, requested_bytes, matched_bytes, more } = moment;
-  const shown = showsAll ? holders : holders.slice(0, FIRST_ROWS);
+  const isShown = (/** @type {Holder} */ it, /** @type {number} */ row) =>
+    showsAll || row < FIRST_ROWS || opened.has(holderName(it));
+  const shown = holders.slice(0, holders.findLastIndex(isShown) + 1);
+  // The stacks are fetched first, so that the table never gets shorter while it waits for them.
+  const stacks = await Promise.all(
+    shown.map((it, row) =>
+      opened.has(holderName(it)) ? ask("stacks", { ...query, row }) : undefined,
+    ),
+  );
+  const redraw = () => table(panel, moment, query);
   const heading = ["Size", "Share", "Blocks", "Kind", "Site", "Function", "Mostly in"].map(
     (it, at) => make("th", at % 2 || at > 3 ? "" : "number", it),
   );
-  const showAll = () => {
+  const showAll = async () => {
     showsAll = true;
-    table(panel, moment, query);
-    panel.querySelectorAll("button")[FIRST_ROWS]?.focus();
+    await redraw();
+    panel.querySelectorAll(".row")[FIRST_ROWS]?.querySelector("button")?.focus();
   };
-  const rows = shown.flatMap((it, row) => rowsOf(it, requested_bytes, { ...query, row }));
-  fill(
+  const rows = shown.flatMap((it, row) => rowsOf(it, requested_bytes, stacks[row], redraw));
+  refill(
     panel,
     query.search !== "" &&
       make("p", "caption", `${size(matched_bytes)} of ${size(requested_bytes)} matches.`),
@@ -49,9 +59,10 @@ export function table(panel, moment, query) {
 /**
  * @param {Holder} holder
  * @param {number} whole
- * @param {Query} query
+ * @param {StackShare[] | undefined} stacks those of an expanded row
+ * @param {() => void} redraw
  */
-function rowsOf(holder, whole, query) {
+function rowsOf(holder, whole, stacks, redraw) {
   const name = holderName(holder);
   const inner = holder.inside.find((it) => it.bytes * 3 > holder.bytes)?.site;
   const toggle = Object.assign(make("button", "", name), {
@@ -70,19 +81,15 @@ function rowsOf(holder, whole, query) {
       inner && [inner.function, inner.line && place(inner)].filter(Boolean).join("  "),
     ),
   );
-  const cell = Object.assign(make("td"), { colSpan: 7 });
-  const details = make("tr", "stacks", cell);
-  const update = async () => {
-    details.hidden = !opened.has(name);
-    toggle.setAttribute("aria-expanded", String(!details.hidden));
-    const stacks = details.hidden ? undefined : await ask("stacks", query);
-    if (stacks) fill(cell, ...stacks.map(stack), stacks.length === 0 && "No stack was recorded.");
-  };
+  toggle.dataset.key = name;
+  toggle.setAttribute("aria-expanded", String(Boolean(stacks)));
   row.onclick = () => {
     if (!opened.delete(name)) opened.add(name);
-    update();
+    redraw();
   };
-  update();
+  const folds = (stacks ?? []).map((it, at, all) => share(it, label(it, all), at === 0));
+  const cell = make("td", "", ...folds, folds.length === 0 && "No stack was recorded.");
+  const details = stacks && make("tr", "stacks", Object.assign(cell, { colSpan: 7 }));
   // A line that holds most of the memory, like `trainer.train()`, says little, so list its parts.
   const shares = holder.bytes * 2 > whole && holder.inside.length > 1 ? holder.inside : [];
   const innerRow = (/** @type {Holder} */ it) =>
@@ -117,25 +124,32 @@ function figures(holder, whole) {
 }
 
 /**
+ * Names a stack by as many of its frames as it takes to tell it from the others of its row.
  * @param {StackShare} share
- * @param {number} at
+ * @param {StackShare[]} all
  */
-function stack({ bytes, blocks, kind, frames }, at) {
-  const frame = (/** @type {[Site, boolean]} */ [site, own]) => {
-    const file = site.file.replace(/^.*[\\/](site|dist)-packages[\\/]/, "");
-    const where = make("span", "", site.line ? `${file}:${site.line}` : file);
-    where.title = site.file;
-    return make("li", own ? "code own" : "code", make("span", "", site.function), where);
-  };
-  const innermost = frames.find(([site]) => site.line === null || site.file.endsWith(".py"))?.[0];
-  const summary = make(
-    "summary",
-    "",
+function label(share, all) {
+  const places = (/** @type {StackShare} */ { frames }) => [
+    ...frames.own.map(place),
+    ...frames.library.map(place),
+    ...frames.native.map((it) => it.function ?? ""),
+  ];
+  const [own, others] = [places(share), all.filter((it) => it !== share).map(places)];
+  const differing = new Set(others.map((other) => own.findIndex((it, at) => it !== other[at])));
+  return own.filter((_, at) => at === 0 || differing.has(at)).join(" ← ");
+}
+
+/**
+ * @param {StackShare} it
+ * @param {string} name
+ * @param {boolean} isOpen
+ */
+function share({ bytes, blocks, kind, frames }, name, isOpen) {
+  const key = [...frames.own, ...frames.library].map(place).join(" ") + frames.native.length;
+  const summary = [
     swatch(kind),
     `${size(bytes)} in ${counted(blocks, "block")} `,
-    innermost && make("span", "code dim", place(innermost)),
-  );
-  return Object.assign(make("details", "", summary, make("ol", "", ...frames.map(frame))), {
-    open: at === 0,
-  });
+    make("span", "code dim", name),
+  ];
+  return fold(key, isOpen, summary, () => [stack(frames, key)]);
 }

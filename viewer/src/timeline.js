@@ -34,7 +34,7 @@ let legendKey = "";
 const load = follow("window", (data, { axis, stack }) => {
   loaded = { data, axis, stack };
   draw();
-  Object.assign(canvas.dataset, { from: data.from, to: data.to });
+  Object.assign(canvas.dataset, { from: data.from, to: data.to, ceiling: data.ceiling });
 });
 
 function axis() {
@@ -105,18 +105,26 @@ export function showTimeline(next) {
     ["events", "Events"],
     ["time", "Time"],
   ].slice(0, scene.outline.duration_us ? 2 : 1);
-  choice("axis", axes, axis(), (axis) => change({ axis, from: null, to: null }));
+  choice("axis", axes, axis(), switchAxis);
   const [from, to] = range();
   load({
     ...scene.key,
     axis: axis(),
     stack: view.stack,
+    search: view.search,
     from,
     to,
     columns: Math.max(canvas.clientWidth - LEFT, 1),
   });
   // Wait briefly before stretching the old data, because the new data usually arrives first.
   if (!stretching) stretching = setTimeout(draw, drag ? 0 : 40);
+}
+
+/** @param {string} wanted */
+function switchAxis(wanted) {
+  if (wanted === axis()) return;
+  const [from, to] = (view.from !== null && loaded?.data.on_other_axis) || [null, null];
+  change({ axis: wanted, from, to });
 }
 
 /** @param {Moment} next */
@@ -140,7 +148,7 @@ function draw() {
     // The cursor line is faint over the bands, so that it does not hide the spike that it marks.
     const [left, top] = [
       Math.min(x, frame.right) - 1,
-      Math.max(frame.y(moment.requested_bytes), TOP),
+      Math.max(frame.y(loaded.data.is_search ? moment.matched_bytes : moment.requested_bytes), TOP),
     ];
     pen.box("ink", left, TOP - 8, 1, top - TOP + 8);
     pen.box("ink", left, top, 1, BOTTOM - top, 0.25);
@@ -158,7 +166,7 @@ function showPeak(frame) {
   const [label, peak] = [byId("peak"), scene.outline.peak];
   const column = (moments.indexOf(peak) + moments.lastIndexOf(peak)) / 2;
   const x = frame.edge(column + 0.5);
-  label.hidden = column < 0 || x < LEFT || x > frame.right;
+  label.hidden = frame.data.is_search || column < 0 || x < LEFT || x > frame.right;
   if (label.hidden) return;
   const bytes = requested[moments.indexOf(peak)];
   label.textContent = `peak ${size(bytes)}`;
@@ -170,13 +178,15 @@ function showPeak(frame) {
  * @param {Columns} data
  * @param {number} stacking
  */
-function showLegend({ legend, bands, pauses }, stacking) {
+function showLegend({ legend, bands, pauses, outside, is_search }, stacking) {
   const key = JSON.stringify([
     legend,
     bands.map((it) => it.some(Boolean)),
     pauses.length > 0,
     moment?.bands,
     moment?.reserved_bytes,
+    moment?.matched_bytes,
+    outside.length,
     scene.key,
   ]);
   if (key === legendKey) return;
@@ -188,9 +198,16 @@ function showLegend({ legend, bands, pauses }, stacking) {
     const isShown = !band.unused || bands[at].some(Boolean);
     return (
       isShown &&
-      Object.assign(item(band.color, band.label, moment?.bands[stacking][at]), {
-        title: band.detail ?? "",
-      })
+      Object.assign(
+        item(
+          band.color,
+          band.label,
+          is_search ? moment?.matched_bytes : moment?.bands[stacking][at],
+        ),
+        {
+          title: band.detail ?? "",
+        },
+      )
     );
   });
   const { caches, kinds_inferred, steps_inferred } = scene.outline;
@@ -202,7 +219,9 @@ function showLegend({ legend, bands, pauses }, stacking) {
   fill(
     byId("legend"),
     ...items.reverse(),
-    caches && item("cache", "reserved", moment?.reserved_bytes),
+    caches && !is_search && item("cache", "reserved", moment?.reserved_bytes),
+    outside.length > 0 && item("wary", "with the memory outside the allocator"),
+    is_search && make("li", "hint", "Only what the search selects is drawn, on its own scale."),
     pauses.length > 0 && mark,
     inferred.length > 0 && make("li", "hint", `The ${inferred.join(" and ")} are inferred.`),
   );
@@ -252,6 +271,7 @@ function describe(frame, event) {
   const pause = data.pauses.find(
     (it) => event.offsetX > frame.x(it.from) - 4 && event.offsetX < frame.x(it.to) + 4,
   );
+  const outside = data.outside[column] ?? null;
   const bands = data.legend.map((band, at) => {
     const bytes = data.bands[at][column];
     return bytes > 0 && [swatch(band.color), band.label, make("b", "", size(bytes))];
@@ -266,11 +286,9 @@ function describe(frame, event) {
       "These events were dropped. This is the peak of their steps.",
     ],
     ...bands.reverse(),
-    scene.outline.caches && [
-      swatch("cache"),
-      "reserved",
-      make("b", "", size(data.reserved[column])),
-    ],
+    scene.outline.caches &&
+      !data.is_search && [swatch("cache"), "reserved", make("b", "", size(data.reserved[column]))],
+    outside !== null && [swatch("wary"), "outside the allocator", make("b", "", size(outside))],
     pause ? [swatch("communication"), "GC pause", make("b", "", duration(pause.value))] : null,
   );
 }
@@ -303,6 +321,7 @@ canvas.onpointerup = (event) => {
     return show(own.place(Math.min(start, now)), own.place(Math.max(start, now)), true);
   const oom = own.data.ooms.find((it) => Math.abs(own.x(it.from) - now) < 5 && event.offsetY < TOP);
   change({
+    block: barAt(event)?.id ?? view.block,
     at: barAt(event)?.moment ?? oom?.value ?? own.data.moments[columnNear(own, now)] ?? view.at,
   });
 };

@@ -35,6 +35,7 @@ pub use answers::report::{Advice, DeviceReport, FileReport, Finding, Fit, Loop, 
 pub use answers::rerun::measure_rerun;
 pub use answers::run::{Run, RunFile, Unreadable};
 pub use answers::summary::{Detail, Summary};
+pub use answers::top::{Gauge, RankStatus};
 pub use answers::tune::{Match, Tune, tune};
 pub use cures::allocator_settings::{Candidate, TuneError};
 pub use cures::largest_fit::{Attempt, RangeSearch, Requests};

@@ -2,7 +2,9 @@
 //! come here, and none of them reads or analyses a file by itself.
 
 mod advise;
+mod files;
 mod inspect;
+mod live;
 mod load;
 mod progress;
 mod recorded_gpu;
@@ -11,12 +13,14 @@ pub mod text;
 mod tune;
 
 pub use advise::{advise, advise_on};
+pub use files::Files;
 pub use inspect::inspect;
-pub use load::{Files, Progress, summarise, summarise_with_requests};
+pub use live::Live;
+pub use load::{Progress, summarise, summarise_with_requests};
 pub use memgauge_analysis::{
-    Attempt, Detail, DeviceReport, FileReport, Finding, FitResult, FitSearch, FitTrial, FitValue,
-    FitValues, Grouping, Limits, Metric, NamedDevice, Outcome, RangeSearch, RecordedGpu, Report,
-    Run, SCHEMA, explore,
+    Attempt, Detail, DeviceReport, Diff, FileReport, Finding, FitResult, FitSearch, FitTrial,
+    FitValue, FitValues, Grouping, Limits, Metric, NamedDevice, Outcome, RangeSearch, RecordedGpu,
+    Report, Run, SCHEMA, explore,
 };
 pub use memgauge_input::Selection;
 pub use progress::{progress, stopped_processes};

@@ -1,10 +1,7 @@
 //! Reads and analyses the files that the user names.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
-use memgauge_analysis::explore::Explorer;
 use memgauge_analysis::{Detail, LoggedOom, Requests, Run, RunFile, Summary, Unreadable};
 use memgauge_input::{Problem, Selection};
 use memgauge_trace::Trace;
@@ -35,7 +32,10 @@ fn summarise_by(
     progress: Progress<'_>,
     reduce: impl Fn(Trace) -> Summary + Sync,
 ) -> Run {
-    let loaded = selection.load(progress, reduce);
+    run_of(selection.load(progress, reduce))
+}
+
+pub(crate) fn run_of(loaded: memgauge_input::Run<Summary>) -> Run {
     let files = loaded.files.into_iter().map(|file| RunFile {
         path: file.path.display().to_string(),
         rank: file.rank,
@@ -57,52 +57,4 @@ fn summarise_by(
         })
         .collect();
     run
-}
-
-/// Files that are first summarised, and then explored. A single file is read only once, because it may
-/// be a pipe.
-pub struct Files {
-    /// The paths as the user gave them.
-    pub paths: Vec<PathBuf>,
-    detail: Detail,
-    only_trace: Mutex<Option<Trace>>,
-}
-
-impl Files {
-    /// Takes note of the paths, without reading anything yet.
-    pub fn new(paths: Vec<PathBuf>, detail: Detail) -> Self {
-        Self { paths, detail, only_trace: Mutex::default() }
-    }
-
-    /// The files that the paths stand for now.
-    pub fn selection(&self) -> Selection {
-        Selection::of(&self.paths)
-    }
-
-    /// Reads and analyses a [`Self::selection`].
-    pub fn summarise(&self, selection: Selection, progress: Progress<'_>) -> Run {
-        let is_single = selection.paths().len() == 1;
-        summarise_by(selection, progress, |trace| {
-            let summary = Summary::of(&trace, self.detail);
-            *self.only_trace.lock().unwrap_or_else(PoisonError::into_inner) =
-                is_single.then_some(trace);
-            summary
-        })
-    }
-
-    /// Opens one of the files of the latest summary.
-    pub fn explore(&self, path: &str) -> Result<Explorer, memgauge_input::Unreadable> {
-        let kept = self.only_trace.lock().unwrap_or_else(PoisonError::into_inner).take();
-        kept.map_or_else(|| memgauge_input::read(path.as_ref()), Ok).map(Explorer::new)
-    }
-
-    /// A number that changes when a file is added, removed or modified.
-    pub fn fingerprint(&self) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        for path in self.selection().paths() {
-            let status = path.metadata().ok().filter(|status| status.is_file());
-            (path, status.map(|status| (status.len(), status.modified().ok()))).hash(&mut hasher);
-        }
-        hasher.finish()
-    }
 }

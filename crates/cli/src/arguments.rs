@@ -14,7 +14,7 @@ use memgauge_launch::{self as launch, Guessing, MAX_DEVICES, Simulation, Target}
 use memgauge_units::gpu::{GPUS, Gpu};
 use memgauge_units::size;
 
-use crate::{check, export, fit, tune, view};
+use crate::{check, export, fit, top, tune, view};
 
 /// The optimizer's state appears in the first step and the peak in the second. The third step
 /// confirms the peak.
@@ -110,6 +110,8 @@ pub enum Command {
     Check(check::Options),
     /// Replay a trace with other allocator settings, and recommend the best ones
     Tune(tune::Options),
+    /// Watch the memory of every rank of a running job, in the terminal
+    Top(top::Options),
     /// Explore a run's timeline, allocations and ranks in the browser
     View(view::Options),
     /// Write a trace in another tool's format

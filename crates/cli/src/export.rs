@@ -44,7 +44,7 @@ enum Format {
 
 pub fn run(options: Options) -> Result<u8> {
     let Options { path, format, output, rank } = options;
-    let files = Files::new(vec![path.clone()], Detail { code: true, steps: true });
+    let files = Files::new(vec![path.clone()], Detail::PICTURES);
     let run = crate::load::files_with_progress(&files);
     print_unreadable(&run);
     if run.is_empty() {

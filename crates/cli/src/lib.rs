@@ -8,8 +8,10 @@ mod export;
 mod fit;
 mod load;
 mod run;
+mod top;
 mod tune;
 mod view;
+mod watch;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
@@ -76,6 +78,7 @@ fn dispatch(command: Command, python: Option<Python>) -> Result<u8> {
             Ok(if runs.iter().all(|it| it.unreadable.is_empty()) { 0 } else { EXIT_BAD_INPUT })
         }
         Command::Check(options) => check::run(options),
+        Command::Top(options) => top::run(&options),
         Command::Tune(options) => tune::run(options),
         Command::View(options) => view::run(options),
         Command::Completions { shell } => print(&arguments::completions(shell)).map(|()| 0),

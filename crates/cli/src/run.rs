@@ -7,7 +7,7 @@ use anyhow::Result;
 use memgauge_api::{Outcome, Selection, text};
 use memgauge_launch::{Ended, Exit, Launch, Mechanism, Options, Python, WrittenFiles};
 
-use crate::{dry_run, load, print, print_to_stderr, print_unreadable};
+use crate::{dry_run, load, print, print_to_stderr, print_unreadable, watch};
 
 /// How many of a dry run's kept files the report names.
 const NAMED_FILES: usize = 5;
@@ -21,7 +21,11 @@ pub fn run(mut options: Options, python: &Python) -> Result<u8> {
         print_to_stderr(&format!("memgauge: warning: {}", describe(mechanism)));
     }
     let (start, is_dry_run) = (Instant::now(), options.simulation.is_some());
-    let ended = if is_dry_run { dry_run::run_with_progress(launch) } else { launch.run() }?;
+    let ended = if is_dry_run {
+        watch::run_with_progress(launch)
+    } else {
+        watch::run_with_warning(launch)
+    }?;
     if let Some((simulation, devices)) = options.simulation.as_mut().zip(ended.wanted_devices) {
         print_to_stderr(&format!(
             "memgauge: the job asks for {devices} GPUs, so it starts again with --devices {devices}"

@@ -37,11 +37,18 @@ pub fn run(options: Options) -> Result<u8> {
             options.port.unwrap_or(USUAL_PORT)
         )
     })?;
-    let files = Files::new(options.paths, Detail { code: false, steps: true });
-    let run = load::files_with_progress(&files);
-    print_unreadable(&run);
-    if run.is_empty() {
-        return Ok(EXIT_BAD_INPUT);
+    let files = Files::new(options.paths, Detail::PICTURES);
+    let mut run = load::files_with_progress(&files);
+    if files.selection().may_appear() {
+        run.unreadable.clear();
+        print_to_stderr(
+            "Nothing has been recorded there yet. The page shows the job once it starts.",
+        );
+    } else {
+        print_unreadable(&run);
+        if run.is_empty() {
+            return Ok(EXIT_BAD_INPUT);
+        }
     }
     let (port, host) = (server.port(), text::clean(&gethostname::gethostname().to_string_lossy()));
     print(&format!(

@@ -98,6 +98,15 @@ pub fn read(path: &Path) -> Result<Trace, Unreadable> {
     open::trace(path, &|_| {}).map_err(|problem| Unreadable { path: path.to_owned(), problem })
 }
 
+/// Does `work` on each item, on all cores.
+pub fn in_parallel<T: Send, R: Send>(items: Vec<T>, work: impl Fn(T) -> R + Send + Sync) -> Vec<R> {
+    // We may be inside a Python process that forks, and rayon's global pool would not survive that.
+    match (items.len() > 1).then(|| rayon::ThreadPoolBuilder::new().build().ok()).flatten() {
+        Some(pool) => pool.install(|| items.into_par_iter().map(work).collect()),
+        None => items.into_iter().map(work).collect(),
+    }
+}
+
 /// The files to read for the paths that a user gave.
 #[derive(Debug, Default)]
 pub struct Selection {
@@ -157,6 +166,14 @@ impl Selection {
         self.files.is_empty()
     }
 
+    /// Whether every path is a folder that a job has yet to record into, or may be one.
+    pub fn may_appear(&self) -> bool {
+        let is_future_folder =
+            |file: &Candidate| !file.path.exists() && file.path.extension().is_none();
+        self.files.iter().all(is_future_folder)
+            && self.unreadable.iter().all(|it| matches!(it.problem, Problem::EmptyFolder))
+    }
+
     /// The files to read.
     pub fn paths(&self) -> impl ExactSizeIterator<Item = &Path> {
         self.files.iter().map(|file| &*file.path)
@@ -174,21 +191,29 @@ impl Selection {
         progress: &(dyn Fn(u64) + Sync),
         reduce: impl Fn(Trace) -> T + Sync,
     ) -> Run<T> {
+        self.load_unless(progress, |_| None, |_, _, trace| reduce(trace))
+    }
+
+    /// The same, but a file is not read if `remembered` has its rank and its result. `reduce` is also
+    /// given the file's path and its rank.
+    pub fn load_unless<T: Send>(
+        self,
+        progress: &(dyn Fn(u64) + Sync),
+        remembered: impl Fn(&Path) -> Option<(Option<u32>, T)> + Sync,
+        reduce: impl Fn(&Path, Option<u32>, Trace) -> T + Sync,
+    ) -> Run<T> {
         let read = |file: &Candidate| {
+            if let Some(result) = remembered(&file.path) {
+                return Ok(result);
+            }
             let trace = open::trace(&file.path, progress)?;
             let rank = match trace.capture() {
                 Some(_) => Some(trace.rank.map_or(0, |it| it.rank)),
                 None => rank::from_path(&file.path),
             };
-            Ok((rank, reduce(trace)))
+            Ok((rank, reduce(&file.path, rank, trace)))
         };
-        // We may be inside a Python process that forks, and rayon's global pool would not survive
-        // that.
-        let pool = (self.files.len() > 1).then(|| rayon::ThreadPoolBuilder::new().build().ok());
-        let results: Vec<Result<_, Problem>> = match pool.flatten() {
-            Some(pool) => pool.install(|| self.files.par_iter().map(read).collect()),
-            None => self.files.iter().map(read).collect(),
-        };
+        let results: Vec<Result<_, Problem>> = in_parallel(self.files.iter().collect(), read);
 
         let any_read = results.iter().any(Result::is_ok);
         let Self { files, unreadable, earlier } = self;

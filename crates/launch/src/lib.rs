@@ -34,7 +34,7 @@ pub use python::Python;
 pub use rerun::{UnlimitedRun, rerun_without_limit};
 pub use separate::SeparateRuns;
 pub use simulation::{GPUS_PER_MACHINE, Guessing, MAX_DEVICES, Simulation};
-pub use supervise::exit_with_status;
+pub use supervise::{exit_with_status, interruption_flag};
 pub use target::Target;
 
 /// What to run, and how to record it.

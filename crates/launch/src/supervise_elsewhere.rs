@@ -24,6 +24,7 @@ pub fn interruption_flag() -> io::Result<Arc<AtomicBool>> {
     Ok(Arc::default())
 }
 
+/// These systems cannot ask a process to end.
 pub fn terminate(child: &mut Child) {
     _ = child.kill();
 }

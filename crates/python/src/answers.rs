@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use memgauge_api::{Grouping, Limits, Selection, text};
+use memgauge_api::{Detail, Files, Grouping, Limits, Selection, text};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -53,6 +53,20 @@ impl Run {
         let cures = py.detach(|| memgauge_api::advise(&self.0, capacity));
         let cures = cures.map_err(|error| PyValueError::new_err(format!("{error:#}")))?;
         Ok((json(serde_json::to_string(&cures))?, text::plain(&text::advise(&self.0, &cures))))
+    }
+
+    /// The page of `export --format html`. It is `None` if there is no memory, or the file is gone.
+    fn html(&self, py: Python<'_>) -> Option<String> {
+        py.detach(|| {
+            let lead = self.0.lead()?;
+            let explorer =
+                Files::new(Vec::new(), Detail::default()).explore(&lead.file.path).ok()?;
+            Some(memgauge_export::html::render(
+                &self.0,
+                &lead,
+                &explorer.scene(&lead.report.device.to_string())?,
+            ))
+        })
     }
 
     fn leaks(&self) -> PyResult<(String, String)> {

@@ -66,7 +66,8 @@ pub struct State {
 impl State {
     pub fn new(files: Files, run: Run) -> Self {
         let next_due = Instant::now() + MIN_REFRESH_INTERVAL;
-        let last_check = Mutex::new(LastCheck { fingerprint: files.fingerprint(), next_due });
+        let last_check =
+            Mutex::new(LastCheck { fingerprint: Files::fingerprint(&files.selection()), next_due });
         Self { current: Mutex::new(Version::new(1, files.into(), run)), last_check }
     }
 
@@ -83,13 +84,17 @@ impl State {
             return;
         }
         let old = self.current();
-        let fingerprint = old.files.fingerprint();
+        let selection = old.files.selection();
+        let fingerprint = Files::fingerprint(&selection);
         if fingerprint != last_check.fingerprint || old.run.is_running() {
-            let run = old.files.summarise(old.files.selection(), &|_| {});
+            let run = old.files.summarise(selection, &|_| {});
             let new = Version::new(old.number + 1, old.files.clone(), run);
             // If the files have vanished, it is better to go on showing them as they were.
             if !new.run.is_empty() {
                 let shown = lock(&old.open).last().map(|&(file, _)| file);
+                // A new rank may have taken that file's place in the list.
+                let path = shown.map(|file| &old.report.files[file].path);
+                let shown = new.report.files.iter().position(|file| Some(&file.path) == path);
                 shown.inspect(|&file| drop(new.explorer(file).map(|it| it.scenes().count())));
                 *lock(&self.current) = new;
             }

@@ -150,7 +150,7 @@ impl Events {
     }
 
     /// Adds the next event.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, event: Event) {
         if event.details != Details::default() {
             self.details.resize(self.len(), Details::default());
@@ -165,7 +165,7 @@ impl Events {
     }
 
     /// The event at `index`, which must be below [`Self::len`].
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, index: usize) -> Event {
         Event {
             action: self.actions[index],

@@ -33,6 +33,18 @@ impl Usage {
         );
     }
 
+    /// Goes back to before `event`.
+    pub fn undo(&mut self, device: Device, event: Event) {
+        let action = match event.action {
+            Action::Alloc => Action::FreeCompleted,
+            Action::FreeCompleted => Action::Alloc,
+            Action::SegmentAlloc | Action::SegmentMap => Action::SegmentFree,
+            Action::SegmentFree | Action::SegmentUnmap => Action::SegmentAlloc,
+            other => other,
+        };
+        self.apply(device, Event { action, ..event });
+    }
+
     /// The larger of each figure.
     #[inline]
     #[must_use]

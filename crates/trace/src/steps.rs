@@ -77,6 +77,17 @@ impl Steps {
         series.values.push(value);
     }
 
+    /// Drops the oldest values of any statistic that has more than twice `count`.
+    pub fn keep_latest(&mut self, count: usize) {
+        let statistics = self.series.values_mut().flat_map(BTreeMap::values_mut);
+        for series in
+            statistics.chain([&mut self.end_times_us]).filter(|it| it.steps.len() / 2 > count)
+        {
+            series.values.drain(..series.steps.len() - count);
+            series.steps.drain(..series.steps.len() - count);
+        }
+    }
+
     /// One statistic, if any step has it.
     pub fn series(&self, device: Option<Device>, name: &str) -> Option<&Series> {
         self.series.get(&device)?.get(name)

@@ -101,6 +101,30 @@ impl Trace {
         })
     }
 
+    /// Drops all that grows with the history, except the totals and at least the latest `steps` steps.
+    pub(crate) fn keep_only_figures(&mut self, steps: usize) {
+        self.steps.keep_latest(steps);
+        self.gc_pauses.clear();
+        self.calls.clear();
+        for history in &mut self.devices {
+            let (device, simulated, events) =
+                (history.device, history.simulated, history.event_count());
+            let (mut usage, mut peak) = (Usage::default(), history.earlier.peak);
+            for stretch in &history.stretches {
+                usage = stretch.start.usage;
+                for event in stretch.events.iter() {
+                    usage.apply(device, event);
+                    peak = peak.max(usage);
+                }
+            }
+            let start = State { usage, ..State::default() };
+            let stretches =
+                vec![Stretch { first_ordinal: events, start, events: Events::default() }];
+            let earlier = Totals { events, peak };
+            *history = DeviceTrace { simulated, earlier, stretches, ..DeviceTrace::new(device) };
+        }
+    }
+
     /// Looks up a value in [`Self::facts`].
     pub fn fact(&self, device: Option<Device>, key: &str) -> Option<&str> {
         self.facts.get(&(device, key.to_owned())).map(String::as_str)

@@ -156,7 +156,8 @@ impl Run {
         let (before, after) = (old.peak_requested_bytes, new.peak_requested_bytes);
         let tolerance = tolerance.unwrap_or(before / 100);
         let passed = after <= before.saturating_add(tolerance);
-        let mut growth = peak_changes::between(&old.holders, &new.holders);
+        let mut growth =
+            peak_changes::between(&old.holders, &new.holders, peak_changes::Code::Edited);
         growth.retain(|change| !passed && change.delta_bytes > 0);
         growth.truncate(NAMED_SITES);
         let reason = Reason::Baseline { before, after, tolerance, growth: &growth };

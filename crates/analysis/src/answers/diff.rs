@@ -4,8 +4,9 @@ use serde::Serialize;
 
 use super::SCHEMA;
 use super::peak::DevicePeak;
+use super::report::DeviceReport;
 use super::run::{Run, Unreadable};
-use crate::index::peak_changes::{self, Change};
+use crate::index::peak_changes::{self, Change, Code};
 use crate::messages::caveats::{self, FalsePeak};
 
 /// What `memgauge diff` says. It compares the devices that the two reports lead with.
@@ -31,7 +32,14 @@ pub struct Diff {
 impl Run {
     /// The answer of `memgauge diff`, from this run to `later`. It is `None` unless both had memory.
     pub fn diff(&self, later: &Self) -> Option<Diff> {
-        let (before, after) = (self.lead()?.report, later.lead()?.report);
+        let unreadable = [&self.unreadable[..], &later.unreadable].concat();
+        Some(Diff { unreadable, ..Diff::of(self.lead()?.report, later.lead()?.report) })
+    }
+}
+
+impl Diff {
+    /// Compares the peaks of two devices.
+    pub fn of(before: &DeviceReport, after: &DeviceReport) -> Self {
         let mut notes = Vec::new();
         if before.device.kind != after.device.kind {
             notes.push(caveats::different_devices(before.device, after.device));
@@ -43,7 +51,7 @@ impl Run {
                 notes.push(caveats::false_peak(is_first, FalsePeak::NoHistory));
             }
         }
-        Some(Diff {
+        Self {
             schema: SCHEMA,
             before: DevicePeak::new(before, Vec::new()),
             after: DevicePeak::new(after, Vec::new()),
@@ -51,9 +59,9 @@ impl Run {
                 before.peak_requested_bytes,
                 after.peak_requested_bytes,
             ),
-            changes: peak_changes::between(&before.holders, &after.holders),
+            changes: peak_changes::between(&before.holders, &after.holders, Code::Edited),
             notes,
-            unreadable: [&self.unreadable[..], &later.unreadable].concat(),
-        })
+            unreadable: Vec::new(),
+        }
     }
 }

@@ -19,6 +19,11 @@ pub fn progress_of(trace: &Trace) -> Option<(u64, u64)> {
     Some((trace.steps.count().saturating_sub(has_ended.into()), peaks.max()?))
 }
 
+/// Whether a job that needs so much leaves less than 2% of the device.
+pub(super) fn is_tight(needed: u64, capacity: u64) -> bool {
+    capacity.saturating_sub(needed) < capacity / 50
+}
+
 impl Fit {
     /// Gives the verdict, once it is known whether every rank ran to its end.
     pub(super) fn decide(&mut self, is_complete: bool, capacity: u64) {

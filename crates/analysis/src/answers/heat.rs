@@ -1,10 +1,11 @@
 //! A heat map of ranks by steps. Its size does not grow with the number of steps.
 
-use memgauge_trace::{Series, Usage, stat};
+use memgauge_trace::{Device, Series, Trace, Usage, stat};
 use serde::{Deserialize, Serialize};
 
 use super::run::Run;
 use crate::index::device::DeviceIndex;
+use crate::index::outcome::ProcessEnd;
 
 /// With more steps than this, each column shows the maximum of two steps, four steps and so on.
 const MAX_COLUMNS: u64 = 256;
@@ -48,8 +49,8 @@ pub struct Heat {
 pub struct HeatRow {
     /// The index of the rank's file among the run's.
     pub file: usize,
-    /// The rank.
-    pub rank: u32,
+    /// Its rank as in `rank 3`, or the name of its file if the files are not the ranks of one job.
+    pub name: String,
     /// The device that the values are from.
     pub device: String,
     /// The maximum in each column.
@@ -57,7 +58,7 @@ pub struct HeatRow {
 }
 
 /// The columns of each metric for one device.
-#[derive(Debug)]
+#[derive(Debug, Clone, Default)]
 pub(super) struct StepFigures {
     steps: u64,
     columns: [Vec<Option<u64>>; METRICS.len()],
@@ -67,30 +68,65 @@ fn column_width(steps: u64) -> u64 {
     steps.div_ceil(MAX_COLUMNS).next_power_of_two()
 }
 
+/// Merges the columns of `steps` steps into those that `more_steps` steps have.
+fn widened(columns: &[Option<u64>], steps: u64, more_steps: u64) -> Vec<Option<u64>> {
+    let groups = columns.chunks((column_width(more_steps) / column_width(steps)) as usize);
+    groups.map(|group| group.iter().copied().max().flatten()).collect()
+}
+
 impl StepFigures {
     pub fn of(index: &DeviceIndex<'_>) -> Self {
-        let (steps, device) = (&index.trace.steps, Some(index.device()));
-        let series = |device, name| steps.series(device, name).cloned().unwrap_or_default();
-        let [requested, reserved] = match steps.series(device, stat::PEAK_REQUESTED) {
-            Some(_) => [stat::PEAK_REQUESTED, stat::PEAK_RESERVED].map(|name| series(device, name)),
-            None => peaks_from_events(index),
-        };
-        let [host, pauses] = [stat::HOST_PROCESS, stat::GC_PAUSE_US].map(|name| series(None, name));
-        let all = [requested, reserved, host, pauses, durations(&steps.end_times_us)];
-
-        let steps = all.iter().flat_map(|series| &series.steps).copied().max().unwrap_or(0);
-        let width = column_width(steps);
-        let columns = all.map(|series| {
-            let mut columns = vec![None; steps.div_ceil(width) as usize];
-            for (step, value) in
-                series.steps.into_iter().zip(series.values).filter(|&(step, _)| step > 0)
+        let (mut figures, device) = (Self::default(), index.device());
+        figures.add_recorded(index.trace, device);
+        let is_recorded = index.trace.steps.series(Some(device), stat::PEAK_REQUESTED).is_some();
+        let (mut from_events, after_last) = peaks_from_events(index, is_recorded);
+        let last = figures.columns[Metric::Requested as usize].last().copied().flatten();
+        let last = last.or(from_events[0].values.last().copied());
+        // A step that was never finished counts if the job died in it, or if it is the highest so far.
+        let has_failed = ProcessEnd::of(index.trace).is_some_and(|end| end.outcome().is_failure());
+        if has_failed || Some(after_last.requested) > last {
+            let number =
+                index.steps.ends.last().map_or(0, |end| end.number).max(index.step_count());
+            for (series, value) in
+                from_events.iter_mut().zip([after_last.requested, after_last.reserved])
             {
-                let column = &mut columns[((step - 1) / width) as usize];
-                *column = Some(value).max(*column);
+                series.steps.push(number.saturating_add(1));
+                series.values.push(value);
             }
-            columns
-        });
-        Self { steps, columns }
+        }
+        figures.add(Metric::Requested, &from_events[0]);
+        figures.add(Metric::Reserved, &from_events[1]);
+        figures
+    }
+
+    /// Adds the steps that a trace has statistics for. Those that were added before change nothing.
+    pub fn add_recorded(&mut self, trace: &Trace, device: Device) {
+        let recorded = [
+            (Metric::Requested, Some(device), stat::PEAK_REQUESTED),
+            (Metric::Reserved, Some(device), stat::PEAK_RESERVED),
+            (Metric::Host, None, stat::HOST_PROCESS),
+            (Metric::Pause, None, stat::GC_PAUSE_US),
+        ];
+        for (metric, owner, name) in recorded {
+            trace.steps.series(owner, name).inspect(|series| self.add(metric, series));
+        }
+        self.add(Metric::Duration, &durations(&trace.steps.end_times_us));
+    }
+
+    fn add(&mut self, metric: Metric, series: &Series) {
+        let steps = series.steps.iter().fold(self.steps, |most, &step| most.max(step));
+        let width = column_width(steps);
+        for columns in self.columns.iter_mut().filter(|_| steps > self.steps) {
+            *columns = widened(columns, self.steps, steps);
+            columns.resize(steps.div_ceil(width) as usize, None);
+        }
+        self.steps = steps;
+        for (&step, &value) in
+            series.steps.iter().zip(&series.values).filter(|(step, _)| **step > 0)
+        {
+            let column = &mut self.columns[metric as usize][((step - 1) / width) as usize];
+            *column = Some(value).max(*column);
+        }
     }
 }
 
@@ -102,11 +138,30 @@ fn durations(end_times: &Series) -> Series {
     Series { steps, values }
 }
 
-/// The requested and the reserved peak of each step of a snapshot.
-fn peaks_from_events(index: &DeviceIndex<'_>) -> [Series; 2] {
+/// The requested and the reserved peak of each step, and the peak after the last. If the steps' peaks
+/// `are_recorded`, only the events after them are needed.
+fn peaks_from_events(index: &DeviceIndex<'_>, are_recorded: bool) -> ([Series; 2], Usage) {
     let (mut ends, mut peaks) = (index.steps.ends.iter().peekable(), <[Series; 2]>::default());
+    if are_recorded {
+        let last_end = index.steps.ends.last().map_or(0, |end| end.moment);
+        let (mut usage, mut peak) = (index.usage.at_end, index.usage.at_end);
+        let events = index.history.stretches.last().into_iter().flat_map(|stretch| {
+            stretch
+                .events
+                .iter()
+                .rev()
+                .take(stretch.end_ordinal().saturating_sub(last_end) as usize)
+        });
+        for event in events {
+            usage.undo(index.device(), event);
+            peak = peak.max(usage);
+        }
+        return (peaks, peak);
+    }
+    let mut peak = Usage::default();
     for stretch in &index.history.stretches {
-        let (mut usage, mut peak) = (stretch.start.usage, Usage::default());
+        let mut usage = stretch.start.usage;
+        peak = usage;
         for (count, event) in (1..).zip(stretch.events.iter()) {
             usage.apply(index.device(), event);
             peak = peak.max(usage);
@@ -120,7 +175,7 @@ fn peaks_from_events(index: &DeviceIndex<'_>) -> [Series; 2] {
             }
         }
     }
-    peaks
+    (peaks, peak)
 }
 
 impl Run {
@@ -130,13 +185,12 @@ impl Run {
             let lead = summary.lead()?;
             Some((file, &lead.report, lead.by_step.as_ref()?))
         });
+        let names = self.process_names();
         let all_figures = ranks.clone().map(|(.., figures)| figures);
         let steps = all_figures.clone().map(|figures| figures.steps).max().unwrap_or(0);
         let rows = ranks.map(|(file, report, figures)| {
-            let per_column = (column_width(steps) / column_width(figures.steps)) as usize;
-            let groups = figures.columns[metric as usize].chunks(per_column);
-            let values = groups.map(|group| group.iter().copied().max().flatten()).collect();
-            HeatRow { file, rank: report.rank, device: report.device.to_string(), values }
+            let values = widened(&figures.columns[metric as usize], figures.steps, steps);
+            HeatRow { file, name: names[file].clone(), device: report.device.to_string(), values }
         });
         let rows: Vec<_> = rows.collect();
         let mut values: Vec<_> = rows.iter().flat_map(|row| row.values.iter().flatten()).collect();

@@ -61,7 +61,7 @@ pub struct Leak {
 }
 
 /// What a summary keeps for this answer. Unlike the findings, it has every leak.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct DeviceLeaks {
     leaks: Vec<leak::Leak>,
     /// A note on the fastest growth that does no harm.

@@ -19,6 +19,7 @@ pub mod report;
 pub mod rerun;
 pub mod run;
 pub mod summary;
+pub mod top;
 pub mod tune;
 
 /// The version of the JSON. It changes only if a key changes its meaning, which is not planned.

@@ -24,12 +24,13 @@ impl Run {
     /// Each of [`Self::devices`], with its name.
     pub fn named_devices(&self) -> impl Iterator<Item = NamedDevice<'_>> {
         let (needs_file_names, has_ranks) = (self.needs_file_names(), self.has_ranks());
+        let names = if needs_file_names { self.process_names() } else { Vec::new() };
         let devices = self.summaries.iter().enumerate().flat_map(|(file_index, summary)| {
             summary.devices.iter().map(move |device| (file_index, &summary.file, &device.report))
         });
         devices.map(move |(file_index, file, report)| {
             let context = match (needs_file_names, has_ranks) {
-                (true, _) => DeviceContext::File(file.name()),
+                (true, _) => DeviceContext::File(&names[file_index]),
                 (_, true) => DeviceContext::Rank { rank: file.rank, pipeline_stage: file.stage() },
                 _ => DeviceContext::OnlyProcess,
             };
@@ -89,7 +90,7 @@ impl NamedDevice<'_> {
         };
         let sizes = fit.needed_bytes.zip(self.report.capacity_bytes);
         let is_tight =
-            sizes.is_some_and(|(needed, capacity)| capacity.saturating_sub(needed) < capacity / 50);
+            sizes.is_some_and(|(needed, capacity)| super::dry_run::is_tight(needed, capacity));
         Some(match fit.fits {
             Some(true) if !fit.saw_forward_pass => FitVerdict::OnlySetUpFits,
             Some(true) if run.findings.iter().any(is_leak) => FitVerdict::FitsUntilLeak,

@@ -12,6 +12,7 @@ use crate::detect::Evidence;
 use crate::index::gc_pauses::{GcPauses, JobPauses};
 use crate::index::job::{JobIndex, RankPeak};
 use crate::index::outcome::JobEnd;
+use crate::messages::headlines;
 
 /// The summaries of one run's processes.
 #[derive(Debug)]
@@ -142,6 +143,25 @@ impl Run {
     pub fn needs_file_names(&self) -> bool {
         let repeats = self.summaries.windows(2).any(|pair| pair[0].file.rank == pair[1].file.rank);
         self.summaries.len() > 1 && (self.has_guessed_ranks || repeats)
+    }
+
+    /// A name for each file: its rank, or else as much of its path as tells it from the others, with
+    /// its script.
+    pub fn process_names(&self) -> Vec<String> {
+        let paths: Vec<_> = self.files().map(|file| &*file.path).collect();
+        let needs_file_names = self.needs_file_names();
+        let name = |file: &FileReport| match needs_file_names {
+            true => headlines::file_name(&file.path, &paths, file.program.as_deref()),
+            false => format!("rank {}", file.rank),
+        };
+        self.files().map(name).collect()
+    }
+
+    /// Which of `names` a finding is about, unless there is only one process.
+    pub fn process_of(&self, finding: &Finding, names: &[String]) -> Option<String> {
+        let by_rank = || format!("rank {}", finding.rank);
+        let name = finding.file.map_or_else(by_rank, |file| names[file].clone());
+        (self.has_ranks() || self.needs_file_names()).then_some(name)
     }
 
     pub(super) fn device_summaries(&self) -> impl Iterator<Item = &DeviceSummary> + Clone {

@@ -4,6 +4,7 @@ use memgauge_trace::{Trace, fact};
 
 use super::advise::best_cure;
 use super::causes::Cause;
+use super::dry_run::is_tight;
 use super::heat::StepFigures;
 use super::leaks::DeviceLeaks;
 use super::report::{Advice, DeviceReport, FileReport, Finding, Fit, Loop, Oom};
@@ -23,7 +24,7 @@ use crate::messages;
 const MAX_FINDINGS_OF_A_KIND: usize = 10;
 
 /// All that the commands say about one process. The run fills in its rank and its path.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Summary {
     pub(super) file: FileReport,
     pub(super) devices: Vec<DeviceSummary>,
@@ -35,7 +36,7 @@ pub struct Summary {
     pub(super) is_control_rank: bool,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct DeviceSummary {
     /// This report has every holder at the peak.
     pub report: DeviceReport,
@@ -55,11 +56,18 @@ pub struct Detail {
     pub code: bool,
     /// The figures of each step that a heat map needs.
     pub steps: bool,
+    /// The smallest device for a dry run that has room to spare. Finding it takes many replays.
+    pub smallest_device: bool,
+}
+
+impl Detail {
+    /// What the viewer and the exports show.
+    pub const PICTURES: Self = Self { code: true, steps: true, smallest_device: false };
 }
 
 impl Default for Detail {
     fn default() -> Self {
-        Self { code: true, steps: false }
+        Self { code: true, steps: false, smallest_device: true }
     }
 }
 
@@ -67,8 +75,12 @@ impl Summary {
     /// Indexes a trace, and runs every detector and cure on it.
     pub fn of(trace: &Trace, detail: Detail) -> Self {
         let stacks = StackIndex::new(trace, detail.code);
-        let process = ProcessIndex::new(&stacks);
-        let of_process = Evidence::on_process(&process).into_iter();
+        Self::of_index(&ProcessIndex::new(&stacks), detail)
+    }
+
+    pub(crate) fn of_index(process: &ProcessIndex<'_>, detail: Detail) -> Self {
+        let trace = process.trace;
+        let of_process = Evidence::on_process(process).into_iter();
         let mut findings: Vec<_> = of_process.map(|found| Finding::new(found, None, &[])).collect();
         let mut devices = Vec::new();
         for index in &process.devices {
@@ -87,10 +99,25 @@ impl Summary {
             file: file_report(trace),
             devices,
             findings,
-            caveats: caveats::of(&process),
+            caveats: caveats::of(process),
             pauses: ProcessPauses::of(trace),
             end: ProcessEnd::of(trace),
             is_control_rank: trace.fact(None, fact::CONTROL_RANK) == Some("1"),
+        }
+    }
+
+    /// Adds the steps and the peaks that a running job has had since this summary was made.
+    pub fn add_latest_steps(&mut self, trace: &Trace) {
+        self.end = ProcessEnd::of(trace);
+        for DeviceSummary { report, by_step, .. } in &mut self.devices {
+            by_step.iter_mut().for_each(|figures| figures.add_recorded(trace, report.device));
+            let history = trace.devices.iter().find(|history| history.device == report.device);
+            let peak = history.map(|history| history.earlier.peak).unwrap_or_default();
+            report.steps = report.steps.max(trace.steps.count());
+            report.peak_reserved_bytes = report.peak_reserved_bytes.max(peak.reserved);
+            if peak.requested > report.peak_requested_bytes {
+                (report.peak_requested_bytes, report.peak_step) = (peak.requested, None);
+            }
         }
     }
 
@@ -129,7 +156,7 @@ impl DeviceSummary {
             simulated: history.simulated,
             name: trace.fact(Some(device), fact::NAME).map(str::to_owned),
             capacity_bytes: index.capacity(),
-            fit: fit(index),
+            fit: fit(index, detail),
             steps: index.step_count(),
             events: history.event_count(),
             peak_requested_bytes: usage.peak.requested,
@@ -187,17 +214,23 @@ fn loops(index: &DeviceIndex<'_>) -> Vec<Loop> {
 
 /// If the device did not run out of memory, the verdict depends on how all processes ended, so the
 /// run fills it in.
-fn fit(index: &DeviceIndex<'_>) -> Option<Fit> {
+fn fit(index: &DeviceIndex<'_>, detail: Detail) -> Option<Fit> {
     let (capacity, overhead_bytes) =
         index.capacity().zip(index.overhead()).filter(|_| index.history.simulated)?;
     let rerun = |is_complete| {
         index.rerun().filter(|it| it.is_complete == is_complete).map(|it| it.needed_bytes)
     };
     let reserved = index.usage.peak.reserved.saturating_add(overhead_bytes);
+    let margin = match index.fatal_failure() {
+        Some(_) => index.rerun().map(|it| it.margin.clone()).unwrap_or_default(),
+        None => estimates::margin(index),
+    };
+    let has_room = !is_tight(reserved.saturating_add(margin.more_bytes), capacity);
     Some(Fit {
         fits: index.fatal_failure().map(|_| false),
         needed_bytes: match index.fatal_failure() {
             Some(_) => rerun(true),
+            None if has_room && !detail.smallest_device => None,
             None => {
                 Some(allocator_settings::needed_capacity(index).unwrap_or(reserved).min(reserved))
             }
@@ -209,10 +242,7 @@ fn fit(index: &DeviceIndex<'_>) -> Option<Fit> {
             .capture()
             .map(|it| it.metadata.torch.clone())
             .filter(|it| !it.is_empty()),
-        margin: match index.fatal_failure() {
-            Some(_) => index.rerun().map(|it| it.margin.clone()).unwrap_or_default(),
-            None => estimates::margin(index),
-        },
+        margin,
         depends_on_estimate: false,
         needed_at_least: rerun(false),
         guesses: Guesses::of(index),

@@ -3,9 +3,11 @@
 use memgauge_trace::{Device, DeviceTrace, MIN_CYCLE_BYTES, Start, Usage, fact};
 
 use super::Detector;
+use super::outside_growth::OutsideGrowth;
 use super::pinned_rounding::PinnedRounding;
 use crate::index::device::{DeviceIndex, ProcessIndex};
 use crate::index::outcome::ProcessEnd;
+use crate::index::outside::{self, Jump};
 
 /// Any data loader that pins its batches wastes a little memory, which is not worth a note.
 const MIN_PINNED_OVERHEAD: u64 = 16 << 20;
@@ -31,6 +33,8 @@ pub enum Caveat {
         highest_kept_bytes: u64,
     },
     NoPythonStacks,
+    /// The largest sudden rise of the memory outside the allocator.
+    OutsideJump(Device, Jump),
     /// The allocator of pinned memory holds much more than its tensors ever asked for at once.
     PinnedOverhead {
         requested: u64,
@@ -80,6 +84,9 @@ fn of_device(index: &DeviceIndex<'_>) -> Vec<Caveat> {
         caveats.push(Caveat::NoPythonStacks);
     }
     // Ignore an overhead under a tenth of the host's peak.
+    let jump = outside::jumps(index.trace, device).into_iter().max_by_key(|jump| jump.bytes);
+    let jump = jump.filter(|_| OutsideGrowth::on_device(index).is_empty());
+    caveats.extend(jump.map(|jump| Caveat::OutsideJump(device, jump)));
     let Usage { requested, reserved } = usage.peak;
     if !device.has_caching_allocator()
         && reserved.saturating_sub(requested) > (requested / 10).max(MIN_PINNED_OVERHEAD)

@@ -154,8 +154,28 @@ impl Readings {
     }
 }
 
+impl Reading {
+    /// A reading of memory that no other process shares.
+    pub fn new(step: u64, bytes: u64) -> Self {
+        Self { step, bytes, combined: bytes }
+    }
+}
+
+impl HostGrowth {
+    /// How many more steps the host has room for. Workers start anew in each epoch, so theirs is open.
+    pub fn steps_until_full(&self) -> Option<u64> {
+        let host = self.host.filter(|_| self.workers.is_none())?;
+        self.rise.steps_to_fill(host.limit_bytes.saturating_sub(host.peak_bytes))
+    }
+}
+
 impl Rise {
-    fn bytes(&self) -> u64 {
+    /// How many steps it takes at this rate to use up `room`.
+    pub fn steps_to_fill(&self, room: u64) -> Option<u64> {
+        room.checked_div(self.bytes().checked_div(self.to.step.saturating_sub(self.from.step))?)
+    }
+
+    pub fn bytes(&self) -> u64 {
         self.to.bytes.saturating_sub(self.from.bytes)
     }
 
@@ -182,7 +202,7 @@ fn largest_gradual_rise(readings: &[Reading]) -> Option<Rise> {
 
 /// A rise that goes on in each third of the steps. The first tenth is left out as a warm-up, and only
 /// memory that is never given back counts.
-fn steady_rise(readings: &[Reading]) -> Option<Rise> {
+pub fn steady_rise(readings: &[Reading]) -> Option<Rise> {
     let (first, last) = (readings.first()?.step, readings.last()?.step);
     let warm_up = readings.partition_point(|it| it.step <= first + (last - first) / 10);
     let settled = readings.get(warm_up..).filter(|rest| rest.len() >= 4)?;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::Detector;
 use crate::index::job::{JobIndex, RankPeak};
-use crate::index::peak_changes::{self, Change};
+use crate::index::peak_changes::{self, Change, Code};
 use crate::index::site::Site;
 
 /// A peak must exceed the median by a tenth, and by at least this many bytes.
@@ -60,7 +60,7 @@ impl Imbalance {
         if highest.rank == median.rank || excess < MIN_EXCESS.max(median.bytes / 10) {
             return None;
         }
-        let mut sites = peak_changes::between(median.holders, highest.holders);
+        let mut sites = peak_changes::between(median.holders, highest.holders, Code::Same);
         sites.retain(|site| site.delta_bytes > 0 && site.delta_bytes.unsigned_abs() >= excess / 10);
         sites.truncate(MAX_SITES);
         Some(Self {

@@ -13,6 +13,7 @@ pub mod leak;
 pub mod logged_failure;
 pub mod need;
 pub mod out_of_memory;
+pub mod outside_growth;
 pub mod pinned_rounding;
 pub mod retries;
 pub mod truncated;
@@ -140,6 +141,8 @@ evidence! {
     Cycle(cycle::Cycle),
     /// Host memory keeps growing.
     HostGrowth(host_growth::HostGrowth),
+    /// Memory outside the allocator keeps growing on a device.
+    OutsideGrowth(outside_growth::OutsideGrowth),
     /// Buffers of pinned memory take much more than they ask for.
     PinnedRounding(pinned_rounding::PinnedRounding),
     /// The allocator keeps releasing its cache in order to serve requests.
@@ -153,6 +156,17 @@ evidence! {
 }
 
 impl Evidence {
+    /// Whether it is growth that fills a device or the host within a long training run.
+    pub fn will_fill_memory(&self) -> bool {
+        let steps = match self {
+            Self::Leak(leak) => leak.steps_until_full,
+            Self::HostGrowth(growth) => growth.steps_until_full(),
+            Self::OutsideGrowth(growth) => growth.steps_until_full,
+            _ => None,
+        };
+        steps.is_some_and(|steps| steps <= leak::PLAUSIBLE_STEPS)
+    }
+
     /// Whether this kind of problem ends a job.
     pub fn is_fatal(&self) -> bool {
         matches!(self, Self::OutOfMemory(_) | Self::Killed(_))

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use foldhash::HashMap;
+use memgauge_trace::FrameId;
 use serde::{Deserialize, Serialize};
 
 use crate::index::kinds::Kind;
@@ -80,17 +81,17 @@ impl SiteUse {
     }
 }
 
-/// Gives each block's band under both stackings, and the legend of each stacking.
-pub fn assign(
-    sites: &Sites<'_>,
+/// The sites that get a band of their own, from the bottom up. `site_of_block` is in the order of
+/// `lifetimes`.
+pub fn choose_sites(
     lifetimes: &[Lifetime],
-    kinds: &[Kind],
+    site_of_block: &[Option<FrameId>],
     peak: u64,
-) -> (Vec<[u8; 2]>, [Vec<Band>; 2]) {
+) -> Vec<FrameId> {
     let mut uses = HashMap::<_, SiteUse>::default();
     let end = lifetimes.last().map_or(0, |block| block.from).saturating_add(1);
-    for block in lifetimes {
-        if let Some(site) = sites.frames(block.stack).site {
+    for (block, &site) in lifetimes.iter().zip(site_of_block) {
+        if let Some(site) = site {
             uses.entry(site).or_default().add(block, peak, end);
         }
     }
@@ -100,14 +101,21 @@ pub fn assign(
     });
     chosen.truncate(REST.into());
     chosen.sort_by_key(|(_, used)| Reverse((used.byte_moments / used.bytes) as u64));
-    let chosen: Vec<_> = chosen.into_iter().map(|(site, _)| site).collect();
+    chosen.into_iter().map(|(site, _)| site).collect()
+}
 
-    let band = |(block, kind): (&Lifetime, &Kind)| {
-        let site = sites.frames(block.stack).site;
+/// Gives each block's band under both stackings, and the legend of each stacking.
+pub fn assign(
+    sites: &Sites<'_>,
+    chosen: &[FrameId],
+    site_of_block: &[Option<FrameId>],
+    kinds: &[Kind],
+) -> (Vec<[u8; 2]>, [Vec<Band>; 2]) {
+    let band = |(&site, kind): (&Option<FrameId>, &Kind)| {
         [KINDS.iter().position(|it| it == kind), chosen.iter().position(|&it| Some(it) == site)]
             .map(|band| band.map_or(REST, |band| band as u8))
     };
-    let bands: Vec<_> = lifetimes.iter().zip(kinds).map(band).collect();
+    let bands: Vec<_> = site_of_block.iter().zip(kinds).map(band).collect();
     let mut unused = [true; BANDS];
     bands.iter().for_each(|it| unused[usize::from(it[0])] = false);
 

@@ -1,8 +1,10 @@
 //! What is live at a moment, as a tree of calls.
 
 use std::cmp::Reverse;
+use std::hash::BuildHasher;
 
 use foldhash::HashMap;
+use foldhash::fast::FixedState;
 use memgauge_trace::FrameId;
 use serde::Serialize;
 
@@ -27,6 +29,8 @@ pub struct Flame {
 /// One call.
 #[derive(Debug, Clone, Serialize)]
 pub struct FlameNode {
+    /// A hash of the calls that lead to it, which stays the same from moment to moment.
+    pub id: u32,
     /// The depth, which is 0 for the outermost call.
     pub depth: usize,
     /// The bytes to the left of this node.
@@ -91,8 +95,8 @@ impl Scene<'_> {
         }
 
         let mut flame = Flame { bytes: tree[0].bytes, nodes: Vec::new() };
-        let mut open = std::collections::VecDeque::from([(0, 0, 0)]);
-        while let Some((place, depth, mut start)) =
+        let mut open = std::collections::VecDeque::from([(0, 0, 0, 0)]);
+        while let Some((place, depth, mut start, caller)) =
             open.pop_front().filter(|_| flame.nodes.len() < MAX_NODES)
         {
             let mut children = std::mem::take(&mut tree[place].children);
@@ -108,8 +112,10 @@ impl Scene<'_> {
                     frame.map(|it| sites.describe(it)),
                     frame.is_some_and(|it| sites.owner(it) == Owner::User),
                 );
-                flame.nodes.push(FlameNode { depth, start, bytes, site, kind, own });
-                open.push_back((child, depth + 1, start));
+                let line = site.as_ref().map(|site| (&site.file, site.line, &site.function));
+                let id = FixedState::default().hash_one((caller, line)) as u32;
+                flame.nodes.push(FlameNode { id, depth, start, bytes, site, kind, own });
+                open.push_back((child, depth + 1, start, id));
                 start = start.saturating_add(bytes);
             }
         }

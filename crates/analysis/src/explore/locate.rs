@@ -54,8 +54,14 @@ impl Scene<'_> {
                     place.search = cause.origin.as_ref().map(Site::place).unwrap_or_default();
                     None
                 }
+                Evidence::Imbalance(_) => {
+                    place.search = finding.site.as_ref().map(Site::place).unwrap_or_default();
+                    None
+                }
                 Evidence::Killed(_) => Some(self.history.event_count()),
-                Evidence::HostGrowth(_) => index.steps.last().map(|end| end.moment),
+                Evidence::HostGrowth(_) | Evidence::OutsideGrowth(_) => {
+                    index.steps.last().map(|end| end.moment)
+                }
                 Evidence::Truncated(_) => self.history.stretches.last().map(|it| it.first_ordinal),
                 Evidence::GcStall(_) => {
                     let longest = self.trace.gc_pauses.iter().max_by_key(|it| it.duration_us);

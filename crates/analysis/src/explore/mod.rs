@@ -6,11 +6,14 @@
 mod allocations;
 mod axis;
 mod bands;
+mod block;
 mod flame;
+mod layer_tree;
 mod levels;
 mod locate;
 mod moment;
 mod scene_index;
+mod search;
 mod segments;
 mod window;
 
@@ -20,7 +23,9 @@ use std::sync::OnceLock;
 pub use allocations::NewBlock;
 pub use axis::Axis;
 pub use bands::{Band, Stacking};
+pub use block::{BlockDetails, Stack};
 pub use flame::{Flame, FlameNode};
+pub use layer_tree::LayerNode;
 pub use locate::{Place, Target};
 use memgauge_trace::{DeviceTrace, FrameId, StackId, Trace};
 pub use moment::{Filter, Moment, StackShare};
@@ -29,6 +34,8 @@ pub use segments::SegmentMap;
 use serde::Serialize;
 pub use window::{Allocation, Span, Window};
 
+use crate::answers::summary::{Detail, Summary};
+use crate::index::device::{ProcessIndex, StackIndex};
 use crate::index::site::Sites;
 pub use crate::index::step_bounds::StepEnd;
 
@@ -52,6 +59,20 @@ impl Explorer {
     /// Each device is indexed when it is first asked for.
     pub fn new(trace: Trace) -> Self {
         Self { indexes: trace.devices.iter().map(|_| OnceLock::new()).collect(), trace }
+    }
+
+    /// Summarises a trace and indexes all of its devices. The two share most of their work.
+    pub fn with_summary(trace: Trace, detail: Detail) -> (Summary, Self) {
+        let (summary, indexes) = {
+            let stacks = StackIndex::new(&trace, detail.code);
+            let process = ProcessIndex::new(&stacks);
+            let summary = Summary::of_index(&process, detail);
+            (
+                summary,
+                process.devices.into_iter().map(|index| SceneIndex::of(index).into()).collect(),
+            )
+        };
+        (summary, Self { trace, indexes })
     }
 
     /// The trace.
@@ -104,6 +125,8 @@ pub struct Outline {
     pub kinds_inferred: bool,
     /// Whether the steps were inferred from the allocations.
     pub steps_inferred: bool,
+    /// Whether the trace knows the job's modules.
+    pub has_layers: bool,
     /// The short name of each file whose own name is not enough.
     pub short_files: BTreeMap<String, String>,
 }
@@ -124,6 +147,7 @@ impl Scene<'_> {
             capacity_bytes: index.capacity,
             kinds_inferred: index.kinds_inferred,
             steps_inferred: index.steps_inferred,
+            has_layers: !index.layers.is_empty(),
         }
     }
 

@@ -3,14 +3,14 @@
 use std::cmp::Reverse;
 
 use foldhash::HashMap;
-use memgauge_trace::{FrameId, StackId};
+use memgauge_trace::StackId;
 use serde::Serialize;
 
-use super::{Axis, Scene};
+use super::{Axis, Scene, Stack};
 use crate::index::holders::{self, Attribution, Holder};
 use crate::index::kinds::Kind;
 use crate::index::live_blocks::LiveBlock;
-use crate::index::site::{Owner, Site, Sites};
+use crate::index::site::Sites;
 use crate::index::total;
 use crate::messages;
 
@@ -64,8 +64,8 @@ pub struct StackShare {
     pub blocks: u64,
     /// The kind of the largest block.
     pub kind: Kind,
-    /// The frames, innermost first, each with whether it is the user's own code.
-    pub frames: Vec<(Site, bool)>,
+    /// The frames.
+    pub frames: Stack,
     #[serde(skip)]
     pub(super) stack: StackId,
 }
@@ -74,29 +74,9 @@ impl Scene<'_> {
     pub(super) fn live(&self, filter: Filter<'_>) -> Vec<LiveBlock> {
         let (index, moment) = (self.index, self.kept(filter.moment));
         let born = &index.lifetimes[..index.lifetimes.partition_point(|it| it.from <= moment)];
-        let words: Vec<_> =
-            filter.search.split_whitespace().take(8).map(str::to_lowercase).collect();
-        let (mut of_frames, mut of_stacks) =
-            (HashMap::<FrameId, u8>::default(), HashMap::<StackId, u8>::default());
-        let mut matches = |stack, kind: Kind| {
-            let of_frame = |frame| {
-                *of_frames.entry(frame).or_insert_with(|| {
-                    let frame = self.trace.stacks.frame(frame);
-                    matching_words(
-                        &words,
-                        &format!("{}:{} {}", frame.file, frame.line, frame.function()),
-                    )
-                })
-            };
-            let in_stack = of_stacks.entry(stack).or_insert_with(|| {
-                self.trace.stacks.walk(stack).map(of_frame).fold(0, |a, b| a | b)
-            });
-            (*in_stack | matching_words(&words, kind.name())).count_ones() as usize == words.len()
-        };
-        let live = (0..born.len()).filter(|&row| moment < born[row].until);
-        let kept =
-            live.filter(|&row| words.is_empty() || matches(born[row].stack, index.kinds[row]));
-        kept.map(|row| index.block(row)).collect()
+        let mut is_match = self.matcher(filter.search);
+        let live = (0..born.len()).filter(|&row| moment < born[row].until && is_match(row));
+        live.map(|row| index.block(row)).collect()
     }
 
     /// The totals, and the holders by line.
@@ -132,7 +112,7 @@ impl Scene<'_> {
 
     /// The largest stacks of holder number `row` of [`Self::moment`].
     pub fn stacks(&self, filter: Filter<'_>, row: usize) -> Vec<StackShare> {
-        let (live, sites) = (self.live(filter), Sites::new(self.trace, false));
+        let (live, sites) = (self.live(filter), Sites::new(self.trace, true));
         let Some(holder) = self.moment(filter).holders.into_iter().nth(row) else {
             return Vec::new();
         };
@@ -142,11 +122,7 @@ impl Scene<'_> {
             (own, _) => own.is_none() && holder.attribution == Attribution::NoStack,
         });
         shares.truncate(MAX_STACKS);
-        for share in &mut shares {
-            let frames = self.trace.stacks.walk(share.stack).take(MAX_FRAMES);
-            share.frames =
-                frames.map(|it| (sites.describe(it), sites.owner(it) == Owner::User)).collect();
-        }
+        shares.iter_mut().for_each(|share| share.frames = Stack::of(share.stack, &sites));
         shares
     }
 
@@ -163,8 +139,13 @@ impl Scene<'_> {
 pub(super) fn by_stack(live: &[LiveBlock]) -> Vec<StackShare> {
     let mut shares = HashMap::<StackId, (StackShare, u64)>::default();
     for &LiveBlock { lifetime, kind, .. } in live {
-        let new =
-            StackShare { bytes: 0, blocks: 0, kind, frames: Vec::new(), stack: lifetime.stack };
+        let new = StackShare {
+            bytes: 0,
+            blocks: 0,
+            kind,
+            frames: Stack::default(),
+            stack: lifetime.stack,
+        };
         let (share, largest) = shares.entry(lifetime.stack).or_insert((new, 0));
         (share.bytes, share.blocks) = (share.bytes.saturating_add(lifetime.size), share.blocks + 1);
         if lifetime.size > *largest {
@@ -174,14 +155,4 @@ pub(super) fn by_stack(live: &[LiveBlock]) -> Vec<StackShare> {
     let mut shares: Vec<_> = shares.into_values().map(|(share, _)| share).collect();
     shares.sort_unstable_by_key(|it| (Reverse(it.bytes), it.stack));
     shares
-}
-
-/// Sets a bit for each word that `text` contains. `a.py:3` does not match `a.py:31`.
-fn matching_words(words: &[String], text: &str) -> u8 {
-    let text = text.to_lowercase();
-    let has = |word: &str| {
-        let is_line = word.rsplit_once(':').is_some_and(|(_, line)| line.parse::<u32>().is_ok());
-        text.match_indices(word).any(|(at, _)| !is_line || text[at + word.len()..].starts_with(' '))
-    };
-    (0..).zip(words).filter(|(_, word)| has(word)).fold(0, |bits, (bit, _)| bits | 1 << bit)
 }

@@ -1,9 +1,12 @@
 //! What the viewer's queries need of one device. It is worked out once.
 
+use std::sync::Mutex;
+
 use memgauge_trace::{Action, CallFlags, DeviceTrace, LayerId, ModuleId, Trace};
 
 use super::bands::{self, Band};
 use super::levels::Levels;
+use super::search::Matches;
 use crate::index::device::{DeviceIndex, StackIndex};
 use crate::index::kinds::Kind;
 use crate::index::layers::Layers;
@@ -37,6 +40,8 @@ pub struct SceneIndex {
     pub clock: Option<Clock>,
     pub capacity: Option<u64>,
     pub kinds_inferred: bool,
+    /// The result of the latest search.
+    pub matches: Mutex<Matches>,
 }
 
 /// What explains one block.
@@ -60,8 +65,11 @@ pub struct Clock {
 impl SceneIndex {
     pub fn new(trace: &Trace, history: &DeviceTrace) -> Self {
         let stacks = StackIndex::new(trace, false);
-        let index = DeviceIndex::new(&stacks, history);
-        let kinds: Vec<_> = index.lifetimes.iter().map(|block| index.kind(block)).collect();
+        Self::of(DeviceIndex::new(&stacks, history))
+    }
+
+    pub fn of(index: DeviceIndex<'_>) -> Self {
+        let (trace, history) = (index.trace, index.history);
         let explain = |block: &Lifetime| {
             let (phase, context) = (index.phase(block), trace.contexts.get(block.details.context));
             let is_in_call = context.layer != LayerId::default() && phase != Phase::Backward;
@@ -73,10 +81,21 @@ impl SceneIndex {
                 call: index.calls.at(block.from).filter(|_| is_in_call).map(|(call, _)| call.flags),
             }
         };
-        let explanations =
-            index.lifetimes.iter().take_while(|_| trace.capture().is_some()).map(explain).collect();
         let peak = index.usage.highest.moment(history);
-        let (bands, legends) = bands::assign(index.sites, &index.lifetimes, &kinds, peak);
+        let lifetimes = &index.lifetimes;
+        let site_of_block: Vec<_> =
+            lifetimes.iter().map(|it| index.sites.frames(it.stack).site).collect();
+        let (chosen, kinds): (_, Vec<_>) = crate::index::both(
+            history,
+            || bands::choose_sites(lifetimes, &site_of_block, peak),
+            || lifetimes.iter().map(|block| index.kind(block)).collect(),
+        );
+        let (bands, legends) = bands::assign(index.sites, &chosen, &site_of_block, &kinds);
+        let (levels, explanations) = crate::index::both(
+            history,
+            || Levels::of(history, lifetimes, &bands),
+            || lifetimes.iter().take_while(|_| trace.capture().is_some()).map(explain).collect(),
+        );
 
         // A capture still knows its steps where it has dropped their events.
         let marked = step_bounds::marked_ends(trace, history).filter(|_| trace.capture().is_some());
@@ -88,9 +107,10 @@ impl SceneIndex {
         let clock = times.next().zip(times.next_back());
         let clock = clock.map(|(first_us, last_us)| Clock { first_us, last_us });
         Self {
-            levels: Levels::of(history, &index.lifetimes, &bands),
+            levels,
             explanations,
-            layers: stacks.layers.clone(),
+            layers: index.layers.clone(),
+            matches: Mutex::default(),
             ooms: ooms.collect(),
             capacity: index.capacity(),
             kinds_inferred: index.infers_kinds(),

@@ -1,6 +1,7 @@
 //! A range of the timeline, at the resolution of a picture.
 
 use std::cmp::Reverse;
+use std::sync::PoisonError;
 
 use memgauge_trace::{Usage, stat};
 use serde::Serialize;
@@ -9,6 +10,7 @@ use super::bands::BANDS;
 use super::{Axis, Band, Scene, Stacking};
 use crate::index::kinds::Kind;
 use crate::index::lifetimes::NEVER;
+use crate::index::outside;
 use crate::index::phases::PhaseSpan;
 use crate::index::site::{Site, Sites};
 
@@ -37,6 +39,15 @@ pub struct Window {
     pub requested: Vec<u64>,
     /// The most reserved bytes in each column.
     pub reserved: Vec<u64>,
+    /// The memory in use outside the allocator at the end of each column's step. It is empty if it was
+    /// never read.
+    pub outside: Vec<Option<u64>>,
+    /// The steps in which that memory jumped, with the bytes.
+    pub jumps: Vec<Span<u64>>,
+    /// Whether it has only the blocks that a search selects, in one band and on their own scale.
+    pub is_search: bool,
+    /// The same range on the other axis.
+    pub on_other_axis: (f64, f64),
     /// The bands, from the bottom up.
     pub legend: Vec<Band>,
     /// The bytes of each band in each column.
@@ -71,6 +82,8 @@ pub struct Span<T> {
 /// One block.
 #[derive(Debug, Clone, Serialize)]
 pub struct Allocation {
+    /// The number that [`Scene::block`] knows it by.
+    pub id: usize,
     /// Where its lifetime begins on the axis.
     pub from: f64,
     /// Where it ends.
@@ -115,7 +128,48 @@ fn round_stride(count: u64, times: u64) -> u64 {
     strides.find(|it| count / it <= times).unwrap_or(u64::MAX)
 }
 
+impl Window {
+    /// Sets the vertical axis, so that `bytes` fit under its top.
+    pub fn scale_to(&mut self, bytes: u64) {
+        self.ceiling = bytes.saturating_add(bytes.div_ceil(14));
+        self.ticks = ticks(self.ceiling);
+    }
+}
+
 impl Scene<'_> {
+    /// Narrows a picture to the blocks that `search` selects, unless that is empty.
+    pub fn narrow(&self, window: &mut Window, axis: Axis, search: &str) {
+        if search.trim().is_empty() {
+            return;
+        }
+        let mut latest = self.index.matches.lock().unwrap_or_else(PoisonError::into_inner);
+        if latest.search != search {
+            *latest = self.matches(search);
+        }
+        let columns = window.moments.len();
+        let edge = |column: usize| {
+            window.from + (window.to - window.from) * column as f64 / columns as f64
+        };
+        let tops = (0..columns).map(|column| {
+            let (first, last) = self.moments(axis, edge(column), edge(column + 1));
+            let (moment, bytes) = latest.highest(first, last);
+            (Some(moment).filter(|&moment| self.kept(moment) == moment), bytes)
+        });
+        (window.moments, window.requested) = tops.unzip();
+        let band = Band {
+            color: "site-0".into(),
+            label: search.trim().into(),
+            detail: None,
+            unused: false,
+        };
+        (window.legend, window.bands) = (vec![band], vec![window.requested.clone()]);
+        (window.is_search, window.outside, window.jumps) = (true, Vec::new(), Vec::new());
+        let mut is_match = self.matcher(search);
+        window.allocations.retain(|allocation| is_match(allocation.id));
+        window.allocations.iter_mut().for_each(|allocation| allocation.band = 0);
+        window.scale_to(window.requested.iter().fold(1, |most, &it| it.max(most)));
+    }
+
     /// The picture of a range, which is clipped to the history.
     pub fn window(
         &self,
@@ -141,12 +195,27 @@ impl Scene<'_> {
         }
         let (first, last) = self.moments(axis, from, to);
         self.add_marks(&mut window, axis, first, last);
-        let most =
-            window.requested.iter().chain(&window.reserved).fold(1, |most, &it| it.max(most));
-        let most =
-            self.index.capacity.filter(|&it| it / 3 * 2 <= most).map_or(most, |it| it.max(most));
-        window.ceiling = most.saturating_add(most.div_ceil(14));
-        window.ticks = ticks(window.ceiling);
+        let other = if axis == Axis::Time { Axis::Events } else { Axis::Time };
+        window.on_other_axis = (self.x_of(other, first), self.x_of(other, last.saturating_add(1)));
+        if outside::readings(self.trace, self.history.device).next().is_some() {
+            let at_step = |&step| outside::at_step(self.trace, self.history.device, step);
+            window.outside = window.step_numbers.iter().map(at_step).collect();
+        }
+        let on_device = window
+            .reserved
+            .iter()
+            .zip(&window.outside)
+            .filter_map(|(it, outside)| it.checked_add((*outside)?));
+        let most = window
+            .requested
+            .iter()
+            .chain(&window.reserved)
+            .copied()
+            .chain(on_device)
+            .fold(1, u64::max);
+        window.scale_to(
+            self.index.capacity.filter(|&it| it / 3 * 2 <= most).map_or(most, |it| it.max(most)),
+        );
         if last - first <= MAX_MOMENTS_FOR_ALLOCATIONS {
             window.allocations = self.allocations(axis, (first, last), stacking, MAX_ALLOCATIONS);
         }
@@ -251,6 +320,16 @@ impl Scene<'_> {
         pauses.sort_by_key(|it| (column(it.from), Reverse(it.value)));
         pauses.dedup_by_key(|it| column(it.from));
         (window.ooms, window.pauses) = (ooms, pauses);
+
+        let jumps =
+            outside::jumps(self.trace, self.history.device).into_iter().filter_map(|jump| {
+                let row = steps.binary_search_by_key(&jump.step, |end| end.number).ok()?;
+                Some(Span { value: jump.bytes, ..step(row) })
+            });
+        window.jumps = jumps
+            .filter(|it| it.to >= window.from && it.from <= window.to)
+            .take(columns / 36)
+            .collect();
     }
 
     fn pauses(&self, axis: Axis) -> impl Iterator<Item = Span<u64>> {
@@ -290,6 +369,7 @@ impl Scene<'_> {
         let allocation = |&row: &usize| {
             let lifetime = &lifetimes[row];
             Allocation {
+                id: row,
                 from: self.x_of(axis, lifetime.from),
                 to: if lifetime.until == NEVER {
                     self.extent(axis)

@@ -84,7 +84,9 @@ pub struct DeviceIndex<'a> {
 impl<'a> DeviceIndex<'a> {
     pub fn new(stacks: &'a StackIndex<'a>, history: &'a DeviceTrace) -> Self {
         let StackIndex { trace, sites, roles, layers } = stacks;
-        let (lifetimes, usage) = (lifetimes::of(history), UsageScan::of(history, &trace.steps));
+        let steps = &trace.steps;
+        let (usage, lifetimes) =
+            super::both(history, || UsageScan::of(history, steps), || lifetimes::of(history));
         let caught_failure = usage.last_failure.filter(|failure| failure.survived);
         let calls = Calls::of(trace, history, caught_failure.map(|it| it.position.moment(history)));
         let phases =
@@ -180,15 +182,22 @@ impl<'a> DeviceIndex<'a> {
         self.trace.fact(None, fact::OVERHEAD)?.parse().ok()
     }
 
-    /// How much more the allocator could have held at its peak. On the CPU, this is the memory that
-    /// the host had left at the last step.
     pub fn headroom(&self) -> Option<u64> {
-        let of_host = |name| self.trace.steps.series(None, name)?.values.last().copied();
-        if !self.device().has_caching_allocator() {
-            return Some(of_host(stat::HOST_LIMIT)?.saturating_sub(of_host(stat::HOST_USED)?));
-        }
-        let by_capacity = || Some(self.capacity()?.saturating_sub(self.overhead().unwrap_or(0)));
-        let limit = self.latest(stat::LIMIT).or_else(by_capacity)?;
-        Some(limit.saturating_sub(self.usage.peak.reserved))
+        headroom(self.trace, self.device(), self.usage.peak.reserved)
     }
+}
+
+/// How much more the allocator could have held at its peak. On the CPU, this is the memory that the
+/// host had left at the last step.
+pub fn headroom(trace: &Trace, device: Device, peak_reserved: u64) -> Option<u64> {
+    let latest = |owner, name| trace.steps.series(owner, name)?.values.last().copied();
+    if !device.has_caching_allocator() {
+        return Some(
+            latest(None, stat::HOST_LIMIT)?.saturating_sub(latest(None, stat::HOST_USED)?),
+        );
+    }
+    let number = |owner, key| trace.fact(owner, key)?.parse::<u64>().ok();
+    let overhead = number(None, fact::OVERHEAD).unwrap_or(0);
+    let by_capacity = || Some(number(Some(device), fact::CAPACITY)?.saturating_sub(overhead));
+    Some(latest(Some(device), stat::LIMIT).or_else(by_capacity)?.saturating_sub(peak_reserved))
 }

@@ -22,6 +22,7 @@ pub mod live_blocks;
 pub mod memory_cap;
 pub mod operations;
 pub mod outcome;
+pub mod outside;
 pub mod peak_changes;
 pub mod phases;
 pub mod profile;
@@ -51,4 +52,20 @@ impl Tally {
         self.count += 1;
         self.bytes = self.bytes.saturating_add(bytes);
     }
+}
+
+/// Makes two passes over a history, on two threads if it is long. Only the first leaves this thread.
+pub fn both<A: Send, B>(
+    history: &memgauge_trace::DeviceTrace,
+    first: impl Fn() -> A + Sync,
+    second: impl FnOnce() -> B,
+) -> (A, B) {
+    /// A shorter history takes about as long as starting a thread.
+    const MIN_EVENTS: u64 = 100_000;
+    std::thread::scope(|scope| {
+        let spawn = || std::thread::Builder::new().spawn_scoped(scope, &first).ok();
+        let thread = (history.event_count() >= MIN_EVENTS).then(spawn).flatten();
+        let second = second();
+        (thread.and_then(|thread| thread.join().ok()).unwrap_or_else(&first), second)
+    })
 }

@@ -39,8 +39,17 @@ pub fn delta(before: u64, after: u64) -> i64 {
     (i128::from(after) - i128::from(before)).clamp(-i128::from(i64::MAX), i64::MAX.into()) as i64
 }
 
+/// How the code of two peaks is related.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Code {
+    /// It may have been edited, so a line may be paired with another.
+    Edited,
+    /// It is the same, as on two ranks of one job.
+    Same,
+}
+
 /// The sites whose bytes differ, the largest change first.
-pub fn between(before: &[Holder], after: &[Holder]) -> Vec<Change> {
+pub fn between(before: &[Holder], after: &[Holder], code: Code) -> Vec<Change> {
     let mut unpaired: [Vec<&Holder>; 2] = [before, after].map(|side| side.iter().collect());
     let mut pairs = Vec::new();
     // Functions are paired by as much of their path as both runs share. A file may even be renamed.
@@ -48,7 +57,10 @@ pub fn between(before: &[Holder], after: &[Holder]) -> Vec<Change> {
         let mut functions = BTreeMap::<_, [Vec<&Holder>; 2]>::new();
         for (side, holders) in std::mem::take(&mut unpaired).into_iter().enumerate() {
             for holder in holders {
-                functions.entry(function_key(holder, depth)).or_default()[side].push(holder);
+                let line =
+                    holder.site.as_ref().and_then(|it| it.line).filter(|_| code == Code::Same);
+                functions.entry((function_key(holder, depth), line)).or_default()[side]
+                    .push(holder);
             }
         }
         for mut sides in functions.into_values() {
@@ -79,7 +91,7 @@ pub fn between(before: &[Holder], after: &[Holder]) -> Vec<Change> {
             after_bytes,
             attribution: holder.attribution,
             site: holder.site.clone(),
-            inside: between(inside_before, inside_after),
+            inside: between(inside_before, inside_after, code),
         })
     };
     let mut changes: Vec<_> = pairs.into_iter().filter_map(change).collect();

@@ -50,14 +50,18 @@ impl DeviceIndex<'_> {
 
     /// Whether a block that was made for no tensor is freed before any other line allocates.
     fn is_scratch(&self, block: &Lifetime) -> bool {
-        let later = &self.lifetimes[self.lifetimes.partition_point(|it| it.from <= block.from)..];
-        let mut meanwhile = later.iter().take_while(|it| it.from <= block.released);
+        let is_alone = || {
+            let later = self.lifetimes.partition_point(|it| it.from <= block.from);
+            let mut meanwhile =
+                self.lifetimes[later..].iter().take_while(|it| it.from <= block.released);
+            meanwhile.by_ref().take(MAX_BLOCKS_OF_AN_OPERATOR).all(|it| it.stack == block.stack)
+                && meanwhile.next().is_none()
+        };
         block.details.context != ContextId::default()
             && self.trace.contexts.has_shapes()
             && ![LaneId::PINNED, LaneId::SHARED].contains(&block.lane)
             && block.until <= self.history.event_count()
-            && meanwhile.by_ref().take(MAX_BLOCKS_OF_AN_OPERATOR).all(|it| it.stack == block.stack)
-            && meanwhile.next().is_none()
+            && is_alone()
     }
 
     fn is_gathered(&self, block: &Lifetime) -> bool {

@@ -121,6 +121,13 @@ impl<'a> Sites<'a> {
         self.site_at(frame.file, line, Some(frame.function()))
     }
 
+    /// The line of a frame and `count` lines on each side of it, with their numbers.
+    pub fn lines_around(&self, frame: FrameId, count: u32) -> Vec<(u32, String)> {
+        let frame = self.trace.stacks.frame(frame);
+        self.sources
+            .lines(frame.file, frame.line.saturating_sub(count)..=frame.line.saturating_add(count))
+    }
+
     fn site_at(&self, file: &str, line: Option<u32>, function: Option<String>) -> Site {
         Site {
             file: file.to_owned(),

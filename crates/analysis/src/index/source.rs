@@ -1,6 +1,7 @@
 //! Reads the text of a site's line from its source file.
 
 use std::cell::RefCell;
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
@@ -32,6 +33,16 @@ impl<'a> Sources<'a> {
             let code = text.lines().nth(line.checked_sub(1)? as usize)?;
             Some(code.trim_start_matches('\u{feff}').trim().to_owned())
         })?
+    }
+
+    /// Those of the lines with these numbers that the file has, as they are indented.
+    pub fn lines(&self, file: &str, numbers: RangeInclusive<u32>) -> Vec<(u32, String)> {
+        let found = self.with_text(file, |text| {
+            let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines());
+            let wanted = lines.filter(|(number, _)| numbers.contains(number));
+            wanted.map(|(number, line)| (number, line.trim_end().to_owned())).collect()
+        });
+        found.unwrap_or_default()
     }
 
     /// The numbers of the lines whose code `matches`. Comments and docstrings are not code.

@@ -1,7 +1,7 @@
 //! The notes under a report, a list of leaks or a comparison.
 
 use memgauge_trace::Device;
-use memgauge_units::size::format;
+use memgauge_units::size::{format, grouped};
 
 use super::{counted, outcome};
 use crate::detect::caveats::Caveat;
@@ -35,6 +35,12 @@ pub fn describe(caveat: &Caveat) -> Option<String> {
              each block up to a power of two, and keeps the blocks that are freed.",
             format(requested),
             format(reserved),
+        ),
+        Caveat::OutsideJump(device, jump) => format!(
+            "The memory of {device} that is in use outside PyTorch's allocator jumped by {} in step {}, as it \
+             does when NCCL or another library first runs.",
+            format(jump.bytes),
+            grouped(jump.step),
         ),
         Caveat::NoPythonStacks => {
             "The history has no Python stacks, so no memory can be traced to a line. To record them, \

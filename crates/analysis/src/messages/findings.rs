@@ -29,6 +29,7 @@ pub fn describe(evidence: &Evidence, cures: &[CacheCure]) -> String {
         Evidence::PinnedRounding(found) => pinned_rounding(found),
         Evidence::Cycle(found) => cycle(found),
         Evidence::HostGrowth(found) => growth::host(found),
+        Evidence::OutsideGrowth(found) => growth::outside(found),
         Evidence::Retries(found) => retries(found),
         Evidence::Imbalance(found) => imbalance(found),
         Evidence::GcStall(found) => gc_stall(found),

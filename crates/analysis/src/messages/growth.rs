@@ -5,6 +5,7 @@ use memgauge_units::size::{format, grouped};
 use super::{blocks, counted, sentences, subject};
 use crate::detect::host_growth::{HostGrowth, Rise};
 use crate::detect::leak::{Harmless, Keeping, Leak, PLAUSIBLE_STEPS};
+use crate::detect::outside_growth::OutsideGrowth;
 use crate::index::site::Site;
 
 /// No job runs for this many steps, so a leak that takes longer to fill the device gets no forecast.
@@ -134,6 +135,28 @@ pub fn host(growth: &HostGrowth) -> String {
                 "If Python objects are growing, tracemalloc can say where. Otherwise it may be the cache \
                  of a native library. For example, oneDNN keeps a CPU kernel for each new shape."
             ],
+        },
+    ]
+}
+
+pub fn outside(growth: &OutsideGrowth) -> String {
+    let Rise { from, to } = growth.rise;
+    let forecast = growth.steps_until_full.filter(|steps| (1..MAX_FORECAST_STEPS).contains(steps));
+    sentences![
+        format!(
+            "The memory of {} that is in use outside PyTorch's allocator grew from {} at step {} to {} at step {}.",
+            growth.device,
+            format(from.bytes),
+            grouped(from.step),
+            format(to.bytes),
+            grouped(to.step),
+        ),
+        forecast
+            .map(|steps| format!("The device will be full in about {}.", counted(steps, "step"))),
+        match growth.is_of_other_processes {
+            true => "Most of that belongs to other processes, which `nvidia-smi` lists.",
+            false =>
+                "Look for process groups, CUDA graphs, streams or compiled kernels that are created again and again.",
         },
     ]
 }

@@ -5,6 +5,7 @@ use memgauge_units::size::{format, grouped};
 
 use super::{counted, in_step, out_of_memory, seconds};
 use crate::detect::out_of_memory::OomCause;
+use crate::index::site::shortest_unique_path;
 
 /// The headline of a run that has no devices.
 pub const NO_MEMORY: &str = "No memory was recorded.";
@@ -265,3 +266,14 @@ pub const LAYERS_ARE_FOLDED: &str =
 /// The note below a table of layers or tensors that has none.
 pub const NO_SHAPES_OR_LAYERS: &str = "Only a capture from memgauge's native recorder knows shapes \
     and layers. For a snapshot, use --by module or --by line.";
+
+/// Names one of several unrelated files. A capture's own name says little, so it gets its folder.
+pub fn file_name(path: &str, all: &[&str], program: Option<&str>) -> String {
+    let unique = shortest_unique_path(path, all);
+    let Some(script) = program.and_then(|it| it.rsplit(['/', '\\']).next()) else {
+        return unique.to_owned();
+    };
+    let with_folder =
+        path.rmatch_indices(['/', '\\']).nth(1).map_or(path, |(at, _)| &path[at + 1..]);
+    format!("{} ({script})", if unique.len() > with_folder.len() { unique } else { with_folder })
+}

@@ -24,7 +24,7 @@ fn run_of(ranks: impl IntoIterator<Item = builder::Job>) -> Run {
         path: format!("rank{rank}"),
         rank,
         rank_is_known: true,
-        summary: Summary::of(&job.into_trace(), Detail { code: false, steps: false }),
+        summary: Summary::of(&job.into_trace(), Detail { code: false, ..Detail::default() }),
     };
     Run::new((0..).zip(ranks).map(file).collect(), true)
 }

@@ -11,6 +11,7 @@ mod logs;
 mod picture;
 mod ranks;
 mod report;
+mod top;
 mod tune;
 
 use std::path::PathBuf;
@@ -23,6 +24,7 @@ use layout::{BAD, BOLD, DIM, GOOD, paint, table};
 pub use leaks::leaks;
 use memgauge_analysis::Run;
 pub use report::{peak, report};
+pub use top::{Screen, top};
 pub use tune::tune;
 
 /// `text` without its colour codes.

@@ -58,6 +58,7 @@ pub fn render(run: &Run, device: &NamedDevice<'_>, scene: &Scene<'_>) -> String 
 }
 
 fn summary(run: &Run, report: &Report, device: &NamedDevice<'_>) -> Markup {
+    let names = run.process_names();
     html! {
         h1.failed[device.report.fatal_oom().is_some()] { (device.headline()) }
         @if let Some(message) = &report.outcome_message { p.outcome.failed[report.outcome.is_failure()] { (message) } }
@@ -65,10 +66,11 @@ fn summary(run: &Run, report: &Report, device: &NamedDevice<'_>) -> Markup {
         ul.findings {
             @for it in report.findings.iter().take(FINDINGS) {
                 li.finding.fatal[it.evidence.is_fatal()] {
-                    span.tag { (it.kind) @if run.has_ranks() { small { "rank " (it.rank) } } }
+                    span.tag { (it.kind) @if let Some(name) = run.process_of(it, &names) { small { (name) } } }
                     span { @for (at, part) in it.message.split('`').enumerate() { @if at % 2 == 1 { code { (part) } } @else { (part) } } }
                 }
             }
+            @if let Some(cure) = &device.report.best_cure { li.finding.advice { span.tag { (cure.kind) } span { (cure.message.replace('`', "")) } } }
             @for advice in device.advice() { li.finding.advice { span.tag { "advice" } span { (advice) } } }
         }
         @if report.findings.len() > FINDINGS { p.notes { "And " (report.findings.len() - FINDINGS) " more findings." } }
@@ -76,6 +78,8 @@ fn summary(run: &Run, report: &Report, device: &NamedDevice<'_>) -> Markup {
 }
 
 fn table(holders: &[Holder], whole: u64) -> Markup {
+    let listed = holders.iter().take(HOLDERS).fold(0, |sum: u64, it| sum.saturating_add(it.bytes));
+    let share = |bytes: u64| format!("{:.0}%", bytes as f64 / whole.max(1) as f64 * 100.0);
     html! {
         table {
             tr { th.number { "Size" } th.number { "Share" } th { "Kind" } th { "Site" } th { "Code" } th { "Tensors" } }
@@ -83,11 +87,20 @@ fn table(holders: &[Holder], whole: u64) -> Markup {
                 @let kind = it.kind.map_or("rest", |it| it.name());
                 tr {
                     td.number { (size::format(it.bytes)) }
-                    td.number { (format!("{:.0}%", it.bytes as f64 / whole.max(1) as f64 * 100.0)) }
+                    td.number { (share(it.bytes)) }
                     td { (pictures::swatch(kind)) (it.kind.map_or("", |it| it.name()).replace('_', " ")) }
                     td.code title=[it.site.as_ref().map(|it| &it.file)] { (messages::origin(it)) }
                     td.code.wide { (it.site.as_ref().and_then(|it| it.code.as_deref().or(it.function.as_deref())).unwrap_or_default()) }
                     td.code.wide { (messages::blocks::describe(&it.facts).unwrap_or_default()) }
+                }
+            }
+            @if holders.len() > HOLDERS {
+                @let rest = whole.saturating_sub(listed);
+                tr {
+                    td.number { (size::format(rest)) }
+                    td.number { (share(rest)) }
+                    td {}
+                    td colspan="3" { (messages::counted((holders.len() - HOLDERS) as u64, "other site")) }
                 }
             }
         }

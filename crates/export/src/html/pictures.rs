@@ -12,6 +12,9 @@ const WIDTH: usize = 1000;
 const GUTTER: usize = 60;
 const PLOT: usize = WIDTH - GUTTER;
 
+/// No character of a label is wider than this.
+const CHARACTER_WIDTH: usize = 7;
+
 const HEAT_COLORS: u64 = 9;
 const MAX_FLAME_DEPTH: usize = 40;
 const MAX_SHAPES: usize = 1500;
@@ -97,12 +100,16 @@ pub fn flame(flame: &Flame) -> Markup {
     html! {
         svg viewBox=(format!("0 0 {WIDTH} {}", rows * 20)) role="img" aria-label="Flame graph" {
             @for node in nodes {
-                @let name = node.site.as_ref().map_or("no stack".into(), |site| format!("{} {}", site.function.as_deref().unwrap_or_default(), site.line.map(|_| site.place()).unwrap_or_default()));
-                @let name: String = name.chars().take(120).collect();
+                @let function = node.site.as_ref().map_or("no stack", |site| site.function.as_deref().unwrap_or_default());
+                @let function: String = function.chars().take(120).collect();
+                @let place = node.site.as_ref().filter(|site| site.line.is_some()).map(|site| site.place());
+                @let name = format!("{function} {}", place.unwrap_or_default());
+                // A line number that is cut short would be another line's.
+                @let fits = (name.chars().count() * CHARACTER_WIDTH + 10) as f64 <= width(node.bytes);
                 svg x=(width(node.start)) y=(node.depth * 20) width=(width(node.bytes)) height="20" {
                     title { (name) ": " (format(node.bytes)) }
                     rect.call width="100%" height="20" fill-opacity="0.45" style=(fill(node.kind.map_or("rest", |it| it.name()))) {}
-                    @if width(node.bytes) > 40.0 { text x="5" y="14" { (name) } }
+                    @if width(node.bytes) > 40.0 { text x="5" y="14" { @if fits { (name) } @else { (function) } } }
                 }
             }
         }
@@ -167,7 +174,13 @@ pub fn heat(heat: &Heat) -> Markup {
                 @for (shade, path) in paths.iter().enumerate() { path d=(path) style=(fill(&format!("heat-{shade}"))) {} }
             }
             @for (row, ranks) in groups.iter().enumerate().step_by(16usize.div_ceil(height).next_power_of_two()) {
-                text x=(GUTTER - 8) y=(row * height + height / 2 + 4) text-anchor="end" { "rank " (ranks[0].rank) }
+                @let y = row * height + height / 2 + 4;
+                // The name of a file is too long for the gutter.
+                @if ranks[0].name.len() * CHARACTER_WIDTH > GUTTER + CHARACTER_WIDTH {
+                    text x=(GUTTER + 6) y=(y) { (ranks[0].name) }
+                } @else {
+                    text x=(GUTTER - 8) y=(y) text-anchor="end" { (ranks[0].name) }
+                }
             }
             text x=(GUTTER) y=(groups.len() * height + 16) { "step 1" }
             text x=(WIDTH) y=(groups.len() * height + 16) text-anchor="end" { "step " (heat.steps) }

@@ -1,6 +1,6 @@
-use super::decode::Decoder;
+use super::decode::{Decoder, DecoderState};
 use super::definitions::Definitions;
-use super::{DeviceRecord, Record, StepRecord};
+use super::{DeviceRecord, Position, Record, StepRecord};
 use crate::{
     Block, BlockNote, Call, CallStart, Collected, Device, DeviceTrace, Event, Interner, Keeper,
     Label, Lane, LaneId, Note, Outcome, Segment, State, StepCounter, StepEffect, Steps, Stretch,
@@ -21,7 +21,7 @@ pub struct Assembler {
 
 /// What a reader must remember within one stretch.
 #[derive(Default)]
-struct StretchScope<'a> {
+struct StretchScope {
     definitions: Definitions,
     /// Each device that the stretch has introduced, and whether its history continues from the
     /// previous stretch without a gap.
@@ -30,7 +30,25 @@ struct StretchScope<'a> {
     /// The distinct pairs of device and lane that have been selected. A staged event's route is an
     /// index into this set.
     routes: Interner<(Device, Lane)>,
-    stats: Vec<(Option<Device>, &'a str, u64)>,
+    /// The statistics of the next step. Each name is an index into `stat_names`.
+    stats: Vec<(Option<Device>, usize, u64)>,
+    stat_names: Interner<Box<str>>,
+}
+
+/// A stretch whose records arrive a few at a time.
+#[derive(Default)]
+pub struct OpenStretch {
+    scope: StretchScope,
+    decoder: DecoderState,
+    /// The position in the recorder's stream after the records that have been added.
+    position: Position,
+}
+
+impl OpenStretch {
+    /// Whether all records up to `committed` have been added. Offsets wrap.
+    pub fn has_reached(&self, committed: Position) -> bool {
+        self.position.offset.wrapping_sub(committed.offset).cast_signed() >= 0
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -49,25 +67,35 @@ impl Assembler {
         let mut records = Decoder::new(bytes);
         let mut is_consistent = records.all(|record| self.add_record(&mut scope, record).is_some());
         // Routes are numbered by their selections, so they cannot be followed if one was skipped.
-        if is_consistent && !records.has_unknown_routes {
+        if is_consistent && !records.state.has_unknown_routes {
             is_consistent =
                 staged.into_iter().all(|entry| self.add_staged(&mut scope, entry).is_some());
         }
         self.inconsistent |= !is_consistent;
     }
 
-    fn add_staged(
-        &mut self,
-        scope: &mut StretchScope<'_>,
-        (route, event): (u8, Event),
-    ) -> Option<()> {
+    /// Adds the records that are whole, and removes them from `bytes`.
+    pub fn add_whole_records(&mut self, open: &mut OpenStretch, bytes: &mut Vec<u8>) {
+        let (mut records, mut used) = (Decoder::resume(bytes, open.decoder), 0);
+        while let Some(record) = records.next() {
+            if let Record::Begin { position, .. } = record {
+                open.position = position;
+            }
+            self.inconsistent |= self.add_record(&mut open.scope, record).is_none();
+            (open.decoder, used) = (records.state, bytes.len() - records.bytes_left());
+        }
+        open.position = open.position.after(&bytes[..used]);
+        bytes.drain(..used);
+    }
+
+    fn add_staged(&mut self, scope: &mut StretchScope, (route, event): (u8, Event)) -> Option<()> {
         let &(device, lane) = scope.routes.get_index(route.into())?;
         self.add_record(scope, Record::Select(device, lane))?;
         self.add_record(scope, Record::Event(event))
     }
 
     #[inline(always)]
-    fn add_record<'a>(&mut self, scope: &mut StretchScope<'a>, record: Record<'a>) -> Option<()> {
+    fn add_record(&mut self, scope: &mut StretchScope, record: Record<'_>) -> Option<()> {
         let trace = &mut self.trace;
         match record {
             Record::Event(event) => {
@@ -130,9 +158,14 @@ impl Assembler {
                     state.segments.insert(address, Segment { lane: selected.lane, ..segment });
                 }
             }
-            Record::Stat(device, name, value) => scope.stats.push((device, name, value)),
+            Record::Stat(device, name, value) => {
+                let names = &mut scope.stat_names;
+                let name =
+                    names.get_index_of(name).unwrap_or_else(|| names.insert_full(name.into()).0);
+                scope.stats.push((device, name, value));
+            }
             Record::Step(step) => {
-                self.add_step(step, &scope.stats);
+                self.add_step(step, scope);
                 scope.stats.clear();
             }
             Record::GcPause(pause) => {
@@ -217,7 +250,7 @@ impl Assembler {
         (!selected.is_continuous).then_some(&mut stretch.start)
     }
 
-    fn add_step(&mut self, step: StepRecord, stats: &[(Option<Device>, &str, u64)]) {
+    fn add_step(&mut self, step: StepRecord, scope: &StretchScope) {
         let steps = &mut self.trace.steps;
         match self.step_counter.end_step(step.manual) {
             StepEffect::Ignored => return,
@@ -227,7 +260,9 @@ impl Assembler {
         // A size cap drops steps, so each has the number that the recorder gave it.
         if step.number > steps.count() {
             steps.push(step.number, step.time_us);
-            stats.iter().for_each(|&(device, name, value)| steps.set(device, name, value));
+            for &(device, name, value) in &scope.stats {
+                steps.set(device, &scope.stat_names[name], value);
+            }
         }
     }
 }

@@ -46,6 +46,14 @@ impl<'a> Chunk<'a> {
         out[start..start + 4].copy_from_slice(&checksum.to_le_bytes());
     }
 
+    /// The stretch, the kind and the part of the chunk that `bytes` begin with, unchecked.
+    pub(super) fn head(bytes: &[u8]) -> Option<(u32, StreamKind, u32)> {
+        let mut cursor = Cursor(bytes.get(4..)?);
+        let kind = StreamKind::from_code(cursor.byte()?)?;
+        let mut word = || cursor.array().map(u32::from_le_bytes);
+        Some((word()?, kind, word()?))
+    }
+
     /// Returns the chunks of a page, up to the first one that is cut off or damaged.
     pub(super) fn all_in(page: &'a [u8]) -> impl Iterator<Item = Self> {
         let mut cursor = Cursor(page);

@@ -15,6 +15,12 @@ use crate::{
 /// known one.
 pub struct Decoder<'a> {
     cursor: Cursor<'a>,
+    pub state: DecoderState,
+}
+
+/// What a [`Decoder`] needs in order to go on with the next record.
+#[derive(Clone, Copy, Default)]
+pub struct DecoderState {
     previous: Previous,
     /// Whether the selected device is of an unknown kind. The records of such a device are skipped.
     is_in_unknown_device: bool,
@@ -32,12 +38,15 @@ enum NoRecord {
 
 impl<'a> Decoder<'a> {
     pub fn new(bytes: &'a [u8]) -> Self {
-        Self {
-            cursor: Cursor(bytes),
-            previous: Previous::default(),
-            is_in_unknown_device: false,
-            has_unknown_routes: false,
-        }
+        Self::resume(bytes, DecoderState::default())
+    }
+
+    pub fn resume(bytes: &'a [u8], state: DecoderState) -> Self {
+        Self { cursor: Cursor(bytes), state }
+    }
+
+    pub fn bytes_left(&self) -> usize {
+        self.cursor.0.len()
     }
 
     #[inline]
@@ -46,7 +55,7 @@ impl<'a> Decoder<'a> {
         // of events right.
         let (action, has_details) =
             action_of(tag & tag::ACTION_MASK).unwrap_or((Action::Annotate, false));
-        let Previous { address, size, time_us } = &mut self.previous;
+        let Previous { address, size, time_us } = &mut self.state.previous;
         if tag & tag::SAME_BLOCK == 0 {
             *address = address.wrapping_add(unzigzag(self.cursor.varint()?));
             *size = self.cursor.varint()?;
@@ -67,12 +76,14 @@ impl<'a> Decoder<'a> {
     fn non_event_record(&mut self, tag: u8, body: Cursor<'a>) -> Result<Record<'a>, NoRecord> {
         let is_known = has_known_codes(tag, Cursor(body.0)).ok_or(NoRecord::Malformed)?;
         match tag {
-            tag::BEGIN => (self.is_in_unknown_device, self.has_unknown_routes) = (false, false),
-            tag::SELECT => {
-                self.is_in_unknown_device = !is_known;
-                self.has_unknown_routes |= !is_known;
+            tag::BEGIN => {
+                (self.state.is_in_unknown_device, self.state.has_unknown_routes) = (false, false)
             }
-            tag::BLOCK | tag::SEGMENT if self.is_in_unknown_device => {
+            tag::SELECT => {
+                self.state.is_in_unknown_device = !is_known;
+                self.state.has_unknown_routes |= !is_known;
+            }
+            tag::BLOCK | tag::SEGMENT if self.state.is_in_unknown_device => {
                 return Err(NoRecord::Unknown);
             }
             _ => {}
@@ -88,7 +99,7 @@ impl<'a> Decoder<'a> {
         let lane = LaneId::default();
         Some(match tag {
             tag::BEGIN => {
-                self.previous = Previous::default();
+                self.state.previous = Previous::default();
                 let stretch = body.varint_as()?;
                 Record::Begin { stretch, position: Position::from_word(body.varint()?) }
             }
@@ -204,7 +215,7 @@ impl<'a> Iterator for Decoder<'a> {
             let tag = self.cursor.byte()?;
             if tag < tag::BEGIN {
                 match self.event(tag)? {
-                    _ if self.is_in_unknown_device => continue,
+                    _ if self.state.is_in_unknown_device => continue,
                     event => return Some(Record::Event(event)),
                 }
             }

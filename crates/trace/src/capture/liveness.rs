@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::Header;
 use super::ring_file::{RingContents, RingFile};
-use crate::FileIdentity;
+use crate::{Exit, FileIdentity};
 
 /// A recorder writes to its capture at least this often.
 pub const HEARTBEAT: Duration = Duration::from_secs(10);
@@ -26,6 +26,13 @@ pub struct RecorderState {
 }
 
 impl RecorderState {
+    /// Whether the recorder of `file` is known to be running. This reads none of its records.
+    pub(super) fn is_alive(file: &File, header: &Header) -> bool {
+        let has_exited = header.exits.process != Exit::NotSeen;
+        let is_locked = RingFile::is_locked(&header.metadata);
+        !has_exited && is_locked.or_else(|| is_being_written(file, header)) == Some(true)
+    }
+
     /// Looks for the recorder of `file`, which was opened at `path` and has this `header`.
     ///
     /// If the recorder died on this machine, its last records are moved into the file.

@@ -11,7 +11,7 @@ use crate::{CaptureInfo, Ending, Exit, Exits, Metadata, Origin, Trace};
 
 /// The compressed streams in the order in which they were written. Each maps part numbers to
 /// payloads.
-type Streams = BTreeMap<(u32, StreamKind), BTreeMap<u32, Vec<u8>>>;
+pub(super) type Streams = BTreeMap<(u32, StreamKind), BTreeMap<u32, Vec<u8>>>;
 
 /// Any file may decompress to this many bytes of records.
 const BASE_DECOMPRESSED_LEN: u64 = 16 << 20;
@@ -139,7 +139,7 @@ fn joined(parts: &BTreeMap<u32, Vec<u8>>) -> Vec<u8> {
 }
 
 /// Decompresses a stream, to at most `bytes_left` bytes.
-fn decompress(parts: &BTreeMap<u32, Vec<u8>>, bytes_left: u64) -> Vec<u8> {
+pub(super) fn decompress(parts: &BTreeMap<u32, Vec<u8>>, bytes_left: u64) -> Vec<u8> {
     let compressed = joined(parts);
     let mut bytes = Vec::new();
     if let Ok(decoder) = zstd::Decoder::with_buffer(&compressed[..]) {

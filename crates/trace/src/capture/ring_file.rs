@@ -48,20 +48,31 @@ impl RingFile {
         Self::read(Path::new(metadata.ring_file.as_ref()?)).filter(|it| it.metadata == *metadata)
     }
 
+    /// Whether the recorder holds the lock on that ring file, if that can be told.
+    pub(super) fn is_locked(metadata: &Metadata) -> Option<bool> {
+        let (_, _, header, is_locked) = Self::open(Path::new(metadata.ring_file.as_ref()?))?;
+        is_locked.filter(|_| header.metadata == *metadata)
+    }
+
     /// The path may come from a capture, which is untrusted. So this opens only a regular file
     /// whose name starts with [`NAME_PREFIX`].
-    fn read(path: &Path) -> Option<Self> {
+    fn open(path: &Path) -> Option<(File, fs::Metadata, Header, Option<bool>)> {
         let has_our_name = path.file_name()?.to_str()?.starts_with(NAME_PREFIX);
         let status = path.symlink_metadata().ok().filter(|it| has_our_name && it.is_file())?;
         let mut file = File::open(path).ok()?;
         // A file with no header may be one that its recorder is about to lock.
-        Header::read(&mut file).ok()??;
-        // The lock is tested before the records are read, so those of a dead process are final.
+        let (header, _) = Header::read(&mut file).ok()??;
         let is_locked = match file.try_lock_shared() {
             Ok(()) => Some(false),
             Err(TryLockError::WouldBlock) => Some(true),
             Err(TryLockError::Error(_)) => None,
         };
+        Some((file, status, header, is_locked))
+    }
+
+    fn read(path: &Path) -> Option<Self> {
+        // The lock is tested before the records are read, so those of a dead process are final.
+        let (mut file, status, _, is_locked) = Self::open(path)?;
         io::Seek::rewind(&mut file).ok()?;
         let (Header { committed, stage, ring_len, metadata, .. }, _) =
             Header::read(&mut file).ok()??;

@@ -35,13 +35,12 @@ pub fn find(index: &DeviceIndex<'_>, position: Position) -> Vec<Cause> {
         return Vec::new();
     }
     let lanes = &index.trace.lanes;
-    let mut segment_lanes =
-        events(index, u64::MAX).filter(|(_, it)| is_new_segment(it)).map(|(_, it)| it.lane);
+    let earlier = index.history.stretches.iter().flat_map(|it| it.start.segments.iter());
+    let new = events(index, u64::MAX).filter(|(_, it)| is_new_segment(it)).map(|(_, it)| it.lane);
+    let mut segment_lanes = earlier.map(|(_, segment)| segment.lane).chain(new);
     let first_lane = segment_lanes.next();
     // Most jobs have one stream and one pool, and this spares them a replay of their history.
-    if segment_lanes.all(|lane| Some(lane) == first_lane)
-        && index.history.stretches[0].start.usage.reserved == 0
-    {
+    if segment_lanes.all(|lane| Some(lane) == first_lane) {
         return Vec::new();
     }
     let (state, moment) = (position.state(index.history), position.moment(index.history));
