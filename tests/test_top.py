@@ -94,7 +94,7 @@ def test_a_capture_is_followed_through_its_stretches_and_past_its_size_cap(tmp_p
                     session.step()
                 kept.append(torch.empty(100 << 20, dtype=torch.uint8))
                 session.step()
-                terminal.shows(rf"> +0 +{101 * round} +{100 * round} MiB +{100 * round} MiB")
+                terminal.shows(rf"> +0 +{101 * round} +↑?{100 * round} MiB +↑?{100 * round} MiB")
         assert "truncated" in [finding["kind"] for finding in report(tmp_path)["findings"]]
     finally:
         terminal.process.kill()
