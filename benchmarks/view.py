@@ -31,6 +31,16 @@ PRESS = """([key, shiftKey]) => new Promise((done) => {
     dispatchEvent(new KeyboardEvent("keydown", { key, shiftKey }));
 })"""
 
+# The time at which the first drawing is complete. Playwright's own waits look only twice a second.
+FIRST_DRAWING = """window.firstDrawing = new Promise((done) => {
+    const watcher = new MutationObserver(([{ target }]) => {
+        watcher.disconnect();
+        target.getContext("2d").getImageData(0, 0, 1, 1);
+        done(Date.now());
+    });
+    watcher.observe(document, { subtree: true, attributeFilter: ["data-to"] });
+})"""
+
 
 def record(folder):
     import llama_1b
@@ -44,16 +54,16 @@ def record(folder):
 
 
 def open_page(page, server):
-    page.goto(server.url)
-    page.wait_for_selector("#timeline[data-to]", timeout=120_000)
+    page.add_init_script(FIRST_DRAWING)
+    page.goto(server.url, wait_until="commit")
+    return page.evaluate("window.firstDrawing") / 1000
 
 
 def first_picture(browser, path):
     """The browser is running already, as a user's is."""
-    page, start = browser.new_page(viewport={"width": 1440, "height": 900}), time.perf_counter()
+    page, start = browser.new_page(viewport={"width": 1440, "height": 900}), time.time()
     with serving(path) as server:
-        open_page(page, server)
-        seconds = time.perf_counter() - start
+        seconds = open_page(page, server) - start
     page.close()
     return seconds
 

@@ -9,6 +9,7 @@ import termios
 import memgauge
 import pytest
 import torch
+from snapshots import save, training
 from support import MEMGAUGE, ROOT, cli, environment, report, warnings
 from terminal import Terminal
 
@@ -75,6 +76,14 @@ def test_once_prints_the_table_of_a_capture():
     path = sorted((ROOT / "tests/fixtures").glob("*.memgauge"))[-1]
     result = cli("top", "--once", path)
     assert result.stdout == (ROOT / "tests/fixtures/top.txt").read_text()
+
+
+def test_once_puts_the_worst_rank_first(tmp_path):
+    for rank, activations in enumerate([30, 70, 40, 30]):
+        save(tmp_path / f"rank{rank}.pickle", training(6, activations))
+    assert (
+        cli("top", "--once", tmp_path).stdout == (ROOT / "tests/fixtures/top-ranks.txt").read_text()
+    )
 
 
 @pytest.mark.parametrize("name", ["missing", "missing.memgauge"])

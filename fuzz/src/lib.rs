@@ -137,7 +137,7 @@ fn examine(trace: Trace) {
             .for_each(|it| _ = scene.locate(it));
         // These draw a thousand columns or more, however short the trace.
         if scene.history.kept_event_count() % 16 == 1 && scene.outline().moments < 5000 {
-            html::render(&run, &named, &scene);
+            html::render(&run, &named, &explorer);
             _ = perfetto::Writer::new(sink(), 100).add("a", &explorer);
             _ = speedscope::write(&explorer, "a", sink());
         }

@@ -3,21 +3,17 @@
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use memgauge_analysis::explore::Explorer;
 use memgauge_analysis::{Detail, Run, Summary};
 use memgauge_input::Selection;
 use memgauge_trace::capture::{Follower, Keep};
-use memgauge_trace::{Ending, Trace};
+use memgauge_trace::{Ending, Trace, lock};
 
 use crate::live::{Stamp, stamp};
 use crate::load::{Progress, run_of};
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// What is known of one file from an earlier summary.
 struct Known {
@@ -46,6 +42,11 @@ fn events(trace: &Trace) -> u64 {
 
 fn is_running(trace: &Trace) -> bool {
     trace.capture().is_some_and(|capture| capture.ending == Ending::Running)
+}
+
+/// Opens one file, for pictures of it.
+pub fn explore_file(path: &str) -> Result<Explorer, memgauge_input::Unreadable> {
+    memgauge_input::read(path.as_ref()).map(Explorer::new)
 }
 
 impl Files {
@@ -119,9 +120,8 @@ impl Files {
 
     /// Opens one of the files of the latest summary.
     pub fn explore(&self, path: &str) -> Result<Explorer, memgauge_input::Unreadable> {
-        let path = Path::new(path);
+        let (read, path) = (|| explore_file(path), Path::new(path));
         let ready = lock(&self.ready).take_if(|(ready, _)| ready == path);
-        let read = || memgauge_input::read(path).map(Explorer::new);
         let explorer = ready.map_or_else(read, |(_, explorer)| Ok(explorer))?;
         let mut shown = lock(&self.shown);
         let earlier = shown.take().filter(|(shown, _)| shown == path);

@@ -13,7 +13,7 @@ pub mod text;
 mod tune;
 
 pub use advise::{advise, advise_on};
-pub use files::Files;
+pub use files::{Files, explore_file};
 pub use inspect::inspect;
 pub use live::Live;
 pub use load::{Progress, summarise, summarise_with_requests};
@@ -23,6 +23,7 @@ pub use memgauge_analysis::{
     Report, Run, SCHEMA, explore,
 };
 pub use memgauge_input::Selection;
+pub use memgauge_trace::lock;
 pub use progress::{progress, stopped_processes};
 pub use recorded_gpu::recorded_gpu;
 pub use rerun::add_rerun;

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use memgauge_analysis::{Detail, Finding, RankStatus, Run, RunFile, Summary};
-use memgauge_input::{Selection, in_parallel};
-use memgauge_trace::Trace;
+use memgauge_input::{Selection, in_parallel, rank_in_path};
 use memgauge_trace::capture::{Follower, Keep};
+use memgauge_trace::{Rank, Trace};
 
 /// What tells that a file has changed.
 pub(crate) type Stamp = Option<(u64, Option<SystemTime>)>;
@@ -37,7 +37,13 @@ impl<T> Watched<T> {
         } else if let now @ Some(_) = stamp(&self.path)
             && now != self.read_at
         {
-            self.value = memgauge_input::read(&self.path).ok().and_then(|trace| reduce(&trace));
+            self.value = memgauge_input::read(&self.path).ok().and_then(|mut trace| {
+                if trace.capture().is_none() {
+                    trace.rank =
+                        rank_in_path(&self.path).map(|rank| Rank { rank, world_size: None });
+                }
+                reduce(&trace)
+            });
             self.read_at = now;
         }
     }

@@ -1,10 +1,10 @@
 //! Reads and analyses the files that the user names.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use memgauge_analysis::{Detail, LoggedOom, Requests, Run, RunFile, Summary, Unreadable};
 use memgauge_input::{Problem, Selection};
-use memgauge_trace::Trace;
+use memgauge_trace::{Trace, lock};
 
 /// A callback that is told how many more bytes have been read.
 pub type Progress<'a> = &'a (dyn Fn(u64) + Sync);
@@ -19,10 +19,10 @@ pub fn summarise_with_requests(selection: Selection) -> (Run, Vec<Requests>) {
     let requests = Mutex::new(Vec::new());
     let run = summarise_by(selection, &|_| {}, |trace| {
         let of_rank = (trace.rank.map(|it| it.rank), Requests::of(&trace));
-        requests.lock().unwrap_or_else(PoisonError::into_inner).push(of_rank);
+        lock(&requests).push(of_rank);
         Summary::of(&trace, Detail::default())
     });
-    let mut requests = requests.into_inner().unwrap_or_else(PoisonError::into_inner);
+    let mut requests = std::mem::take(&mut *lock(&requests));
     requests.sort_by_key(|&(rank, _)| rank);
     (run, requests.into_iter().flat_map(|(_, devices)| devices).collect())
 }

@@ -114,10 +114,7 @@ impl Export<'_> {
         let devices = self.run.named_devices().filter(|device| device.file.path == file.path);
         let lead =
             devices.max_by_key(|it| it.report.urgency()).context("no memory was recorded")?;
-        let explorer = self.open(file)?;
-        let scene =
-            explorer.scene(&lead.report.device.to_string()).context("the file has changed")?;
-        Ok(html::render(self.run, &lead, &scene))
+        html::render(self.run, &lead, &self.open(file)?).context("the file has changed")
     }
 
     fn perfetto(&self, out: impl Write) -> Result<()> {

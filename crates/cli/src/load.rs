@@ -16,7 +16,7 @@ pub fn files_with_progress(files: &Files) -> Run {
     with_bar(files.selection(), |selection, progress| files.summarise(selection, progress))
 }
 
-fn with_bar(selection: Selection, read: impl FnOnce(Selection, Progress<'_>) -> Run) -> Run {
+pub fn with_bar(selection: Selection, read: impl FnOnce(Selection, Progress<'_>) -> Run) -> Run {
     let (start, bar) = (Instant::now(), ProgressBar::hidden());
     bar.set_length(selection.total_bytes());
     let shown = std::sync::Once::new();

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 pub use log::LogScanner;
 use memgauge_trace::{LoggedFailure, Trace, capture};
+pub use rank::from_path as rank_in_path;
 use rayon::prelude::*;
 
 /// Why a path cannot be loaded. Each message follows the path and a colon.

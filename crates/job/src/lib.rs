@@ -21,11 +21,10 @@ pub mod window;
 pub use dumps::{Dumper, Target, save_history, unused_name};
 pub use holders::{FoundHolder, HolderSearch};
 pub use host::available_bytes as available_host_bytes;
+use memgauge_trace::lock;
 pub use readings::Readings;
 pub use step::{DeviceFacts, Monitor, Step, lead_device};
 pub use updates::{Update, UpdateGrouper};
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::gc::{Cause, DueCollection, Memory};
 
@@ -59,8 +58,4 @@ pub fn note_mapped_parameters(blocks: &[(u64, u64)]) {
         let key = format!("{}mapped", memgauge_trace::fact::NOTE_PREFIX);
         memgauge_recorder::set_fact(None, &key, &note);
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use memgauge_api::{Detail, Files, Grouping, Limits, Selection, text};
+use memgauge_api::{Grouping, Limits, Selection, text};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -59,13 +59,11 @@ impl Run {
     fn html(&self, py: Python<'_>) -> Option<String> {
         py.detach(|| {
             let lead = self.0.lead()?;
-            let explorer =
-                Files::new(Vec::new(), Detail::default()).explore(&lead.file.path).ok()?;
-            Some(memgauge_export::html::render(
+            memgauge_export::html::render(
                 &self.0,
                 &lead,
-                &explorer.scene(&lead.report.device.to_string())?,
-            ))
+                &memgauge_api::explore_file(&lead.file.path).ok()?,
+            )
         })
     }
 

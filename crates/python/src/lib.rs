@@ -18,13 +18,8 @@ mod schedule;
 mod steps;
 mod windows;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
+use memgauge_api::lock;
 use pyo3::prelude::*;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 #[global_allocator]
 static ALLOCATOR: memgauge_recorder::Allocator = memgauge_recorder::Allocator;

@@ -11,7 +11,8 @@ mod state;
 
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, TcpListener};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use guard::Token;
@@ -64,19 +65,32 @@ impl Server {
         std::thread::Builder::new().spawn(remove_later).map(drop)
     }
 
-    /// Answers until the process ends. `run` is the first summary of `files`.
-    pub fn serve(self, files: Files, run: Run) -> io::Result<()> {
-        let state = Arc::new(State::new(files, run));
+    /// Starts to answer, on a thread of its own. The page loads at once, and its queries wait for
+    /// [`Serving::show`].
+    pub fn start(self) -> io::Result<Serving> {
+        let state = Arc::new(OnceLock::new());
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .max_blocking_threads(WORKERS)
             .build()?;
-        runtime.block_on(async {
-            // Index the first device while the browser starts.
-            let early = state.current();
-            tokio::task::spawn_blocking(move || early.prepare());
-            let listener = tokio::net::TcpListener::from_std(self.listener)?;
-            axum::serve(listener, routes::router(state, self.token)).await
-        })
+        let router = routes::router(state.clone(), self.token);
+        let serve =
+            async { axum::serve(tokio::net::TcpListener::from_std(self.listener)?, router).await };
+        let thread = std::thread::Builder::new().spawn(move || runtime.block_on(serve))?;
+        Ok(Serving { state, thread })
+    }
+}
+
+/// A server that is answering.
+pub struct Serving {
+    state: Arc<OnceLock<State>>,
+    thread: JoinHandle<io::Result<()>>,
+}
+
+impl Serving {
+    /// Answers until the process ends. `run` is the first summary of `files`.
+    pub fn show(self, files: Files, run: Run) -> io::Result<()> {
+        self.state.get_or_init(|| State::new(files, run)).current().prepare();
+        self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 }

@@ -1,6 +1,6 @@
 //! Routes requests to files and queries. The routes under `_/` are private to the viewer, and may change.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use axum::Router;
 use axum::extract::{Path, Query, State};
@@ -13,7 +13,7 @@ use crate::guard::{self, Token};
 use crate::queries::{self, Arguments};
 use crate::state;
 
-pub fn router(state: Arc<state::State>, token: Token) -> Router {
+pub fn router(state: Arc<OnceLock<state::State>>, token: Token) -> Router {
     let home = format!("/{}/", token.as_str());
     Router::new()
         .route("/{token}", get(async move || Redirect::temporary(&home)))
@@ -32,11 +32,13 @@ fn file(name: &str) -> Response {
 }
 
 async fn query(
-    State(state): State<Arc<state::State>>,
+    State(state): State<Arc<OnceLock<state::State>>>,
     Path((_, name)): Path<(String, String)>,
     Query(arguments): Query<Arguments>,
 ) -> Response {
-    match tokio::task::spawn_blocking(move || queries::answer(&state, &name, &arguments)).await {
+    match tokio::task::spawn_blocking(move || queries::answer(state.wait(), &name, &arguments))
+        .await
+    {
         Ok(Ok(json)) => ([(header::CONTENT_TYPE, "application/json")], json).into_response(),
         Ok(Err(problem)) => (StatusCode::NOT_FOUND, problem).into_response(),
         Err(_) => {

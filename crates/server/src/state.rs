@@ -1,19 +1,15 @@
 //! The run as it was last read, and the few of its traces that are open.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use memgauge_api::explore::Explorer;
-use memgauge_api::{Files, Report, Run};
+use memgauge_api::{Files, Report, Run, lock};
 
 const OPEN_TRACES: usize = 3;
 
 /// The least time between two checks of the files. A slow check is followed by four times its length.
 const MIN_REFRESH_INTERVAL: Duration = Duration::from_millis(900);
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// The run as it was read at one time.
 pub struct Version {

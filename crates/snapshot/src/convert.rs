@@ -172,7 +172,7 @@ impl Reader {
                 Some(List::Events(rows))
                     if has_one_device && rows.len() == self.heap.events.len() =>
                 {
-                    std::mem::take(&mut self.heap.events)
+                    std::mem::take(self.heap.events.columns())
                 }
                 _ => self.collect_events(index, trace)?,
             };

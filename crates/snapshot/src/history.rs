@@ -23,7 +23,7 @@ pub fn rewind(device: Device, dump: Dump) -> DeviceTrace {
     }
     let blocks_at_dump = state.blocks.clone();
     let mut reserved = i128::from(state.usage.reserved);
-    for event in events.iter().rev() {
+    for event in deciding_events(&events).into_iter().rev() {
         let Event { action, address, size, lane, .. } = event;
         match action {
             Action::Alloc => _ = state.blocks.remove(&address),
@@ -67,6 +67,25 @@ pub fn rewind(device: Device, dump: Dump) -> DeviceTrace {
     };
     let stretches = vec![Stretch { first_ordinal: 0, start: state, events }];
     DeviceTrace { start, stretches, ..DeviceTrace::new(device) }
+}
+
+/// The events that the state at the start depends on. An address's first allocation or free tells
+/// whether it was live at the start, so its later ones are left out.
+fn deciding_events(events: &Events) -> Vec<Event> {
+    let (mut decided, mut rows, mut left_out) = (HashSet::default(), Vec::new(), None);
+    for (row, Event { action, address, .. }) in events.iter().enumerate() {
+        let is_of_a_block =
+            matches!(action, Action::Alloc | Action::FreeRequested | Action::FreeCompleted);
+        // The two events of a free are usually neighbours, and need only one search.
+        if is_of_a_block && (left_out == Some(address) || decided.contains(&address)) {
+            left_out = Some(address);
+        } else {
+            rows.push(row);
+            decided
+                .extend(matches!(action, Action::Alloc | Action::FreeCompleted).then_some(address));
+        }
+    }
+    rows.into_iter().map(|row| events.get(row)).collect()
 }
 
 /// Whether the history was recorded with `skip_actions=["free_completed"]`.

@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use crate::{Details, Interner, StackId, coded_enum};
 
 coded_enum! {
@@ -81,11 +83,12 @@ impl Default for Lanes {
 
 impl Lanes {
     /// The handle of `lane`.
-    #[inline]
+    #[inline(always)]
     pub fn intern(&mut self, lane: Lane) -> LaneId {
-        if lane == Lane::default() {
-            return LaneId(0);
-        }
+        if lane == Lane::default() { LaneId(0) } else { self.intern_other(lane) }
+    }
+
+    fn intern_other(&mut self, lane: Lane) -> LaneId {
         LaneId(self.0.insert_full(lane).0 as u32)
     }
 
@@ -167,21 +170,51 @@ impl Events {
     /// The event at `index`, which must be below [`Self::len`].
     #[inline(always)]
     pub fn get(&self, index: usize) -> Event {
-        Event {
-            action: self.actions[index],
-            address: self.addresses[index],
-            size: self.sizes[index],
-            stack: self.stacks[index],
-            details: self.details.get(index).copied().unwrap_or_default(),
-            lane: self.lanes[index],
-            time_us: self.times_us[index],
-        }
+        self.iter().get(index)
     }
 
     /// Every event, oldest first.
+    #[inline(always)]
+    pub fn iter(&self) -> Rows<'_> {
+        self.rows(0..self.len())
+    }
+
+    /// The events in `rows`.
+    #[inline(always)]
+    pub fn rows(&self, rows: Range<usize>) -> Rows<'_> {
+        let end = rows.end;
+        Rows {
+            actions: &self.actions[..end],
+            addresses: &self.addresses[..end],
+            sizes: &self.sizes[..end],
+            stacks: &self.stacks[..end],
+            details: &self.details,
+            lanes: &self.lanes[..end],
+            times_us: &self.times_us[..end],
+            rows,
+        }
+    }
+
+    /// Whether the event after `row` completes the free of the same block.
     #[inline]
-    pub fn iter(&self) -> impl DoubleEndedIterator<Item = Event> + ExactSizeIterator + '_ {
-        (0..self.len()).map(|index| self.get(index))
+    pub fn is_completed_at_once(&self, row: usize) -> bool {
+        self.actions.get(row + 1) == Some(&Action::FreeCompleted)
+            && self.addresses[row + 1] == self.addresses[row]
+    }
+
+    /// The rows of the events that take, return, map or unmap a segment.
+    pub fn segment_rows(&self) -> impl Iterator<Item = usize> + '_ {
+        use Action::*;
+        let moves = |action: &Action| {
+            matches!(action, SegmentAlloc | SegmentFree | SegmentMap | SegmentUnmap)
+        };
+        // They are rare, and a whole chunk without one is skipped by vector code.
+        const CHUNK_LEN: usize = 64;
+        let chunks = self.actions.chunks(CHUNK_LEN).zip((0..).step_by(CHUNK_LEN));
+        let chunks =
+            chunks.filter(move |(chunk, _)| chunk.iter().fold(false, |any, it| any | moves(it)));
+        let rows = chunks.flat_map(|(chunk, first)| chunk.iter().zip(first..));
+        rows.filter_map(move |(action, row)| moves(action).then_some(row))
     }
 
     /// The column of actions.
@@ -202,3 +235,56 @@ impl FromIterator<Event> for Events {
         columns
     }
 }
+
+/// An iterator over events. Its columns have one length and its methods are always inlined, so that a
+/// loop checks no bounds and reads only the columns that it uses.
+#[derive(Clone)]
+pub struct Rows<'a> {
+    rows: Range<usize>,
+    actions: &'a [Action],
+    addresses: &'a [u64],
+    sizes: &'a [u64],
+    stacks: &'a [StackId],
+    details: &'a [Details],
+    lanes: &'a [LaneId],
+    times_us: &'a [u64],
+}
+
+impl Rows<'_> {
+    #[inline(always)]
+    fn get(&self, row: usize) -> Event {
+        Event {
+            action: self.actions[row],
+            address: self.addresses[row],
+            size: self.sizes[row],
+            stack: self.stacks[row],
+            details: self.details.get(row).copied().unwrap_or_default(),
+            lane: self.lanes[row],
+            time_us: self.times_us[row],
+        }
+    }
+}
+
+impl Iterator for Rows<'_> {
+    type Item = Event;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Event> {
+        let row = self.rows.next()?;
+        Some(self.get(row))
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.rows.size_hint()
+    }
+}
+
+impl DoubleEndedIterator for Rows<'_> {
+    #[inline(always)]
+    fn next_back(&mut self) -> Option<Event> {
+        let row = self.rows.next_back()?;
+        Some(self.get(row))
+    }
+}
+
+impl ExactSizeIterator for Rows<'_> {}

@@ -46,7 +46,7 @@ impl Guesses {
         let peak = index.usage.peak.requested;
         let raises_peak =
             !ran_out && other.as_ref().is_some_and(|it| it.peak_requested_bytes > peak);
-        let keep_peak = !ran_out && other.is_some() && !raises_peak;
+        let keep_peak = !ran_out && other.as_ref().is_some_and(|it| it.is_complete) && !raises_peak;
         Self { all, other, changes_requests, raises_peak, keep_peak, decide_verdict }
     }
 

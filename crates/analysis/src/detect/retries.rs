@@ -57,7 +57,7 @@ fn retries_by_stack(index: &DeviceIndex<'_>) -> HashMap<StackId, Tally> {
     let room = index.headroom().filter(|_| is_uncapped).unwrap_or(0);
     for stretch in index.history.stretches.iter().filter(|_| index.roles.has_stacks) {
         let (events, actions) = (&stretch.events, stretch.events.actions());
-        for row in 1..actions.len() {
+        for row in events.segment_rows().filter(|&row| row > 0) {
             if matches!(actions[row], Action::SegmentAlloc | Action::SegmentMap)
                 && is_release(actions[row - 1])
                 && events.get(row).size > room

@@ -104,18 +104,21 @@ pub fn choose_sites(
     chosen.into_iter().map(|(site, _)| site).collect()
 }
 
-/// Gives each block's band under both stackings, and the legend of each stacking.
+/// Gives each block's band under both stackings.
 pub fn assign(
-    sites: &Sites<'_>,
     chosen: &[FrameId],
     site_of_block: &[Option<FrameId>],
     kinds: &[Kind],
-) -> (Vec<[u8; 2]>, [Vec<Band>; 2]) {
+) -> Vec<[u8; 2]> {
     let band = |(&site, kind): (&Option<FrameId>, &Kind)| {
         [KINDS.iter().position(|it| it == kind), chosen.iter().position(|&it| Some(it) == site)]
             .map(|band| band.map_or(REST, |band| band as u8))
     };
-    let bands: Vec<_> = site_of_block.iter().zip(kinds).map(band).collect();
+    site_of_block.iter().zip(kinds).map(band).collect()
+}
+
+/// Gives the legend of each stacking.
+pub fn legends(sites: &Sites<'_>, chosen: &[FrameId], bands: &[[u8; 2]]) -> [Vec<Band>; 2] {
     let mut unused = [true; BANDS];
     bands.iter().for_each(|it| unused[usize::from(it[0])] = false);
 
@@ -139,5 +142,5 @@ pub fn assign(
     let by_kind =
         KINDS.into_iter().zip(unused).map(of_kind).chain([named("rest", "not listed", true)]);
     let by_site = (0..REST.into()).map(of_site).chain([named("rest", "all else", false)]);
-    (bands, [by_kind.collect(), by_site.collect()])
+    [by_kind.collect(), by_site.collect()]
 }

@@ -1,6 +1,6 @@
 //! The bytes in each band at any moment, and the highest moment of any range, from checkpoints.
 
-use memgauge_trace::{Action, Device, DeviceTrace, Events, Usage};
+use memgauge_trace::{Action, Device, DeviceTrace, Event, Events, Usage};
 
 use super::bands::{BANDS, REST};
 use crate::index::lifetimes::Lifetime;
@@ -26,9 +26,8 @@ impl Level {
         }
     }
 
-    #[inline]
-    fn apply(&mut self, device: Device, events: &Events, row: usize, bands: [u8; 2]) {
-        let event = events.get(row);
+    #[inline(always)]
+    fn apply(&mut self, device: Device, event: Event, bands: [u8; 2]) {
         self.usage.apply(device, event);
         let sign = u64::from(event.action == Action::Alloc)
             .wrapping_sub((event.action == Action::FreeCompleted).into());
@@ -117,37 +116,28 @@ impl Levels {
     }
 
     fn new(device: Device, events: &Events, rows: Vec<[u8; 2]>, mut level: Level) -> Self {
-        let mut checkpoints = Vec::<Checkpoint>::with_capacity(rows.len() / STRIDE + 1);
-        for count in 0..=rows.len() {
-            let top = Top { count, usage: level.usage };
-            match checkpoints.last_mut() {
-                Some(last) if count % STRIDE > 0 => last.top = last.top.join(top),
-                _ => checkpoints.push(Checkpoint { level, top }),
+        let checkpoint = |first: usize| {
+            let range = first..rows.len().min(first + STRIDE);
+            let (start, mut top) = (level, Top { count: first, usage: level.usage });
+            let mut count = first;
+            for event in events.rows(range) {
+                level.apply(device, event, rows[count]);
+                count += 1;
+                if count < first + STRIDE {
+                    top = top.join(Top { count, usage: level.usage });
+                }
             }
-            rows.get(count).inspect(|&&bands| level.apply(device, events, count, bands));
-        }
-        let moves_segments = |&row: &usize| {
-            matches!(
-                events.actions()[row],
-                Action::SegmentAlloc
-                    | Action::SegmentFree
-                    | Action::SegmentMap
-                    | Action::SegmentUnmap
-            )
+            Checkpoint { level: start, top }
         };
-        Self {
-            device,
-            segment_rows: (0..rows.len()).filter(moves_segments).collect(),
-            rows,
-            checkpoints,
-        }
+        let checkpoints = (0..=rows.len()).step_by(STRIDE).map(checkpoint).collect();
+        Self { device, segment_rows: events.segment_rows().collect(), rows, checkpoints }
     }
 
     /// The level after `count` of the stretch's events.
     pub fn at(&self, events: &Events, count: usize) -> Level {
         let mut level = self.checkpoints[count / STRIDE].level;
         (count - count % STRIDE..count)
-            .for_each(|row| level.apply(self.device, events, row, self.rows[row]));
+            .for_each(|row| level.apply(self.device, events.get(row), self.rows[row]));
         level
     }
 

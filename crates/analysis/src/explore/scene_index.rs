@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use memgauge_trace::{Action, CallFlags, DeviceTrace, LayerId, ModuleId, Trace};
+use memgauge_trace::{CallFlags, DeviceTrace, LayerId, ModuleId, Trace};
 
 use super::bands::{self, Band};
 use super::levels::Levels;
@@ -90,19 +90,18 @@ impl SceneIndex {
             || bands::choose_sites(lifetimes, &site_of_block, peak),
             || lifetimes.iter().map(|block| index.kind(block)).collect(),
         );
-        let (bands, legends) = bands::assign(index.sites, &chosen, &site_of_block, &kinds);
-        let (levels, explanations) = crate::index::both(
+        let ((levels, bands), explanations) = crate::index::both(
             history,
-            || Levels::of(history, lifetimes, &bands),
-            || lifetimes.iter().take_while(|_| trace.capture().is_some()).map(explain).collect(),
+            || {
+                let bands = bands::assign(&chosen, &site_of_block, &kinds);
+                (Levels::of(history, lifetimes, &bands), bands)
+            },
+            || trace.capture().map(|_| lifetimes.iter().map(explain).collect()).unwrap_or_default(),
         );
+        let legends = bands::legends(index.sites, &chosen, &bands);
 
         // A capture still knows its steps where it has dropped their events.
         let marked = step_bounds::marked_ends(trace, history).filter(|_| trace.capture().is_some());
-        let ooms = history.stretches.iter().flat_map(|stretch| {
-            let rows = (1..).zip(stretch.events.actions()).filter(|&(_, &it)| it == Action::Oom);
-            rows.map(|(count, _)| stretch.first_ordinal.saturating_add(count))
-        });
         let mut times = history.stretches.iter().flat_map(|it| it.events.times_us()).copied();
         let clock = times.next().zip(times.next_back());
         let clock = clock.map(|(first_us, last_us)| Clock { first_us, last_us });
@@ -111,7 +110,7 @@ impl SceneIndex {
             explanations,
             layers: index.layers.clone(),
             matches: Mutex::default(),
-            ooms: ooms.collect(),
+            ooms: index.usage.failures.clone(),
             capacity: index.capacity(),
             kinds_inferred: index.infers_kinds(),
             steps_inferred: index.steps.inferred,

@@ -1,9 +1,8 @@
 //! A range of the timeline, at the resolution of a picture.
 
 use std::cmp::Reverse;
-use std::sync::PoisonError;
 
-use memgauge_trace::{Usage, stat};
+use memgauge_trace::{Usage, lock, stat};
 use serde::Serialize;
 
 use super::bands::BANDS;
@@ -142,7 +141,7 @@ impl Scene<'_> {
         if search.trim().is_empty() {
             return;
         }
-        let mut latest = self.index.matches.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut latest = lock(&self.index.matches);
         if latest.search != search {
             *latest = self.matches(search);
         }

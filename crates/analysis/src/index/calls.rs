@@ -5,6 +5,8 @@ use memgauge_trace::{
     Call, CallFlags, CallStart, DeviceTrace, Ending, ModuleId, Outcome, StackId, Trace,
 };
 
+use super::cursor::Cursor;
+
 use super::step_bounds;
 
 /// A place in the code that calls a module, or that replays a CUDA graph.
@@ -16,6 +18,7 @@ pub struct Calls<'a> {
     starts: &'a [CallStart],
     /// For each of `starts`, whether the call is inference.
     is_inference: Vec<bool>,
+    cursor: Cursor,
 }
 
 /// Calls from one place that repeat with no step and no backward pass between them.
@@ -75,6 +78,7 @@ impl<'a> Calls<'a> {
                 && (had_its_chance || is_evaluation || never_trained.contains(&site_of(call)))
         });
         Self {
+            cursor: Cursor::default(),
             all: &trace.calls,
             starts: &history.call_starts,
             is_inference: is_inference.collect(),
@@ -83,7 +87,7 @@ impl<'a> Calls<'a> {
 
     /// The position, among this device's calls, of the latest one that began before `moment`.
     pub fn row_at(&self, moment: u64) -> Option<usize> {
-        self.starts.partition_point(|start| start.ordinal < moment).checked_sub(1)
+        self.cursor.partition_point(self.starts, |start| start.ordinal < moment).checked_sub(1)
     }
 
     /// The latest call that began before `moment`, and whether it is inference.

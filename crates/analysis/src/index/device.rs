@@ -1,11 +1,14 @@
 //! The index of one process, and of each of its devices.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 
 use foldhash::HashMap;
-use memgauge_trace::{Device, DeviceTrace, Label, Rerun, ShapeId, Trace, fact, stat};
+use memgauge_trace::{
+    Device, DeviceTrace, Label, LayerId, ModuleId, Rerun, ShapeId, Trace, fact, stat,
+};
 
 use super::calls::Calls;
+use super::cursor::Cursor;
 use super::garbage::Garbage;
 use super::growth::Growth;
 use super::holders::{self, Holder};
@@ -77,6 +80,8 @@ pub struct DeviceIndex<'a> {
     pub labels: Vec<(&'a Label, Lifetime)>,
     pub(super) labelled_kinds: LabelledKinds<'a>,
     pub(super) gathered_shapes: OnceCell<HashMap<u64, ShapeId>>,
+    pub(super) scratch_cursor: Cursor,
+    named_modules: RefCell<HashMap<LayerId, Option<ModuleId>>>,
     garbage: OnceCell<Garbage>,
     growth: OnceCell<Growth>,
 }
@@ -108,6 +113,8 @@ impl<'a> DeviceIndex<'a> {
             lifetimes,
             phases,
             labels,
+            scratch_cursor: Cursor::default(),
+            named_modules: RefCell::default(),
             garbage: OnceCell::new(),
             growth: OnceCell::new(),
         }
@@ -120,6 +127,15 @@ impl<'a> DeviceIndex<'a> {
     /// The phase in which a block was allocated.
     pub fn phase(&self, block: &Lifetime) -> Phase {
         phases::phase_of(block, self.roles, &self.trace.contexts, &self.calls)
+    }
+
+    /// The result of [`Trace::named_module`], which is worked out once for each layer.
+    pub fn named_module(&self, layer: LayerId) -> Option<ModuleId> {
+        *self
+            .named_modules
+            .borrow_mut()
+            .entry(layer)
+            .or_insert_with(|| self.trace.named_module(layer))
     }
 
     /// The blocks that only reference cycles kept alive.

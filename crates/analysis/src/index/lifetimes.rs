@@ -69,23 +69,31 @@ pub fn of(history: &DeviceTrace) -> Vec<Lifetime> {
     let (mut rows_by_address, mut previous_end) = (HashMap::default(), 0u64);
     for stretch in &history.stretches {
         carry_over(&mut lifetimes, &mut rows_by_address, stretch, previous_end);
-        for (offset, event) in stretch.events.iter().enumerate() {
+        let mut events = stretch.events.iter();
+        while let Some(event) = events.next() {
+            let offset = stretch.events.len() - events.len() - 1;
             let ordinal = stretch.first_ordinal.saturating_add(offset as u64);
-            let (after, address) = (ordinal.saturating_add(1), event.address);
-            let ended_row = match event.action {
+            let (mut after, address) = (ordinal.saturating_add(1), event.address);
+            let (ended_row, is_freed) = match event.action {
                 Action::Alloc => {
                     lifetimes.push(Lifetime::new(address, Block::of(event), after));
-                    rows_by_address.insert(address, lifetimes.len() - 1)
+                    (rows_by_address.insert(address, lifetimes.len() - 1), true)
                 }
-                Action::FreeRequested => rows_by_address.get(&address).copied(),
-                Action::FreeCompleted => rows_by_address.remove(&address),
-                _ => None,
+                // Most frees wait for no stream, so their two events need only one search.
+                Action::FreeRequested if stretch.events.is_completed_at_once(offset) => {
+                    events.next();
+                    after = after.saturating_add(1);
+                    (rows_by_address.remove(&address), true)
+                }
+                Action::FreeRequested => (rows_by_address.get(&address).copied(), false),
+                Action::FreeCompleted => (rows_by_address.remove(&address), true),
+                _ => continue,
             };
             let Some(block) = ended_row.map(|row| &mut lifetimes[row]) else { continue };
             if block.released == NEVER {
                 (block.released, block.released_by) = (ordinal, event.stack);
             }
-            if event.action != Action::FreeRequested {
+            if is_freed {
                 block.until = after;
             }
         }

@@ -65,10 +65,9 @@ impl DeviceIndex<'_> {
         let context = self.trace.contexts.get(block.details.context);
         // Any node of a checkpoint may start its recomputation, so that node's layer says nothing.
         let by_node = || {
-            self.trace
-                .named_module(context.forward_layer)
+            self.named_module(context.forward_layer)
                 .filter(|_| !self.roles.of(block.stack).recomputes)
         };
-        owner.or_else(|| self.trace.named_module(context.layer)).or_else(by_node)
+        owner.or_else(|| self.named_module(context.layer)).or_else(by_node)
     }
 }

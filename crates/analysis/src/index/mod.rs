@@ -6,6 +6,7 @@
 pub mod batch;
 pub mod block_facts;
 pub mod calls;
+mod cursor;
 pub mod device;
 pub mod free_space;
 pub mod garbage;

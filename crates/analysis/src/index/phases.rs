@@ -3,6 +3,7 @@
 use memgauge_trace::{Contexts, LayerId};
 
 use super::calls::Calls;
+use super::cursor::Cursor;
 use super::lifetimes::Lifetime;
 use super::stack_roles::{Phase, StackRoles};
 
@@ -45,6 +46,7 @@ pub struct PhaseSpans {
     /// The spans in the order in which they happened.
     pub all: Vec<PhaseSpan>,
     by_phase: [Vec<PhaseSpan>; Phase::COUNT],
+    cursors: [Cursor; Phase::COUNT],
 }
 
 impl PhaseSpans {
@@ -66,6 +68,8 @@ impl PhaseSpans {
     /// The first span of `phase` that is not over by `moment`.
     pub fn next(&self, phase: Phase, moment: u64) -> Option<PhaseSpan> {
         let spans = &self.by_phase[phase as usize];
-        spans.get(spans.partition_point(|span| span.last < moment)).copied()
+        spans
+            .get(self.cursors[phase as usize].partition_point(spans, |span| span.last < moment))
+            .copied()
     }
 }

@@ -42,9 +42,9 @@ fn peaks_between(history: &DeviceTrace, ends: impl Iterator<Item = u64>) -> Vec<
     let (mut ends, mut peaks, mut peak) = (ends.peekable(), Vec::new(), 0);
     for stretch in &history.stretches {
         let mut usage = stretch.start.usage;
-        for (moment, event) in
-            (stretch.first_ordinal.saturating_add(1)..u64::MAX).zip(stretch.events.iter())
-        {
+        let mut moment = stretch.first_ordinal;
+        for event in stretch.events.iter() {
+            moment = moment.saturating_add(1);
             usage.apply(history.device, event);
             peak = peak.max(usage.requested);
             match ends.peek() {

@@ -51,7 +51,7 @@ impl DeviceIndex<'_> {
     /// Whether a block that was made for no tensor is freed before any other line allocates.
     fn is_scratch(&self, block: &Lifetime) -> bool {
         let is_alone = || {
-            let later = self.lifetimes.partition_point(|it| it.from <= block.from);
+            let later = self.scratch_cursor.after(&self.lifetimes, |it| it.from <= block.from);
             let mut meanwhile =
                 self.lifetimes[later..].iter().take_while(|it| it.from <= block.released);
             meanwhile.by_ref().take(MAX_BLOCKS_OF_AN_OPERATOR).all(|it| it.stack == block.stack)

@@ -4,6 +4,7 @@ use foldhash::HashMap;
 use memgauge_trace::{DeviceTrace, StackId, Trace, stat};
 
 use super::calls::Calls;
+use super::cursor::Cursor;
 use super::lifetimes::Lifetime;
 use super::phases::PhaseSpans;
 use super::stack_roles::{Phase, StackRoles};
@@ -27,6 +28,7 @@ pub struct StepBounds {
     pub inferred: bool,
     /// Whether the job has no steps, so that these are the iterations of its longest loop.
     pub are_iterations: bool,
+    cursor: Cursor,
 }
 
 /// The ends of all steps that the trace marks, including those whose events were dropped.
@@ -81,7 +83,7 @@ impl StepBounds {
         match by_phase.or(by_loop).or_else(by_period) {
             Some(moments) => {
                 let ends = (1..).zip(moments).map(|(number, moment)| StepEnd { number, moment });
-                Self { ends: ends.collect(), inferred: true, are_iterations }
+                Self { ends: ends.collect(), inferred: true, are_iterations, ..Self::default() }
             }
             None => Self { ends, ..Self::default() },
         }
@@ -89,7 +91,7 @@ impl StepBounds {
 
     /// How many steps had ended before `moment`.
     pub fn before(&self, moment: u64) -> usize {
-        self.ends.partition_point(|end| end.moment < moment)
+        self.cursor.partition_point(&self.ends, |end| end.moment < moment)
     }
 
     /// How many ends of steps a block lived through.

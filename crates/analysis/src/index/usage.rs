@@ -92,24 +92,19 @@ impl UsageScan {
             let ordinal = stretch.first_ordinal.saturating_add(count as u64);
             let bucket = buckets.of(ordinal);
             let len = buckets.end(bucket).saturating_sub(ordinal).max(1) as usize;
-            let mut most = if ordinal == 0 { usage.requested } else { 0 };
             let rows = count..stretch.events.len().min(count.saturating_add(len));
-            count = rows.end;
-            for row in rows {
-                let event = stretch.events.get(row);
-                let position = Position { stretch: at, count: row + 1 };
+            let mut most = if ordinal == 0 { usage } else { Usage::default() };
+            for event in stretch.events.rows(rows) {
+                count += 1;
                 usage.apply(history.device, event);
-                most = most.max(usage.requested);
-                self.raise_peaks(position, usage);
-                if event.action == Action::Oom {
-                    let step = position.step(history, steps);
-                    let survived = step.is_some_and(|step| step <= steps.count());
-                    self.failures.push(position.moment(history));
-                    self.last_failure = Some(FailedRequest { position, event, step, survived });
+                most = most.max(usage);
+                if usage.requested > self.highest_bytes || event.action == Action::Oom {
+                    self.note(history, steps, Position { stretch: at, count }, usage);
                 }
             }
+            self.peak = self.peak.max(most);
             if let Some(value) = self.timeline.get_mut(bucket) {
-                *value = (*value).max(Some(most));
+                *value = (*value).max(Some(most.requested));
             }
         }
         (self.end, self.at_end) = (Position { stretch: at, count }, usage);
@@ -136,7 +131,19 @@ impl UsageScan {
         }
     }
 
-    #[inline]
+    /// Takes note of an event that is a new peak or a failed request.
+    #[cold]
+    fn note(&mut self, history: &DeviceTrace, steps: &Steps, position: Position, usage: Usage) {
+        self.raise_peaks(position, usage);
+        let event = history.stretches[position.stretch].events.get(position.count - 1);
+        if event.action == Action::Oom {
+            let step = position.step(history, steps);
+            let survived = step.is_some_and(|step| step <= steps.count());
+            self.failures.push(position.moment(history));
+            self.last_failure = Some(FailedRequest { position, event, step, survived });
+        }
+    }
+
     fn raise_peaks(&mut self, position: Position, usage: Usage) {
         self.peak = self.peak.max(usage);
         if usage.requested > self.highest_bytes {

@@ -3,7 +3,7 @@
 mod pictures;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
-use memgauge_analysis::explore::{Filter, Scene};
+use memgauge_analysis::explore::{Explorer, Filter, Scene};
 use memgauge_analysis::{Holder, Metric, NamedDevice, Report, Run, messages};
 use memgauge_units::size;
 
@@ -12,8 +12,12 @@ const STYLE: &str =
 const FINDINGS: usize = 12;
 const HOLDERS: usize = 12;
 
-/// The page. `scene` has the history of `device`.
-pub fn render(run: &Run, device: &NamedDevice<'_>, scene: &Scene<'_>) -> String {
+/// The page, or `None` if `explorer` does not have the history of `device`.
+pub fn render(run: &Run, device: &NamedDevice<'_>, explorer: &Explorer) -> Option<String> {
+    explorer.scene(&device.report.device.to_string()).map(|scene| page(run, device, &scene))
+}
+
+fn page(run: &Run, device: &NamedDevice<'_>, scene: &Scene<'_>) -> String {
     let (report, outline, heat) = (run.report(), scene.outline(), run.heat(Metric::Requested));
     let failure = device.report.fatal_oom().zip(outline.oom);
     let (when, moment, holders, bytes) = match failure {

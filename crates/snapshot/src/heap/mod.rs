@@ -4,14 +4,16 @@
 //! frames as an interned stack. This is called *folding*. All other objects are rare enough to be
 //! stored as they are.
 
+mod event_table;
 mod read;
 
 use std::ops::Range;
 
+use event_table::EventTable;
 use foldhash::HashMap;
 use memgauge_trace::{
-    Action, Event, Events, FrameId, FrameKind, FrameView, Interner, Lane, Lanes, MAX_STACK_DEPTH,
-    StackId, Stacks,
+    Action, Event, FrameId, FrameKind, FrameView, Interner, Lane, Lanes, MAX_STACK_DEPTH, StackId,
+    Stacks,
 };
 
 use crate::Error;
@@ -42,7 +44,7 @@ pub enum List {
 pub struct Heap {
     pub stacks: Stacks,
     pub lanes: Lanes,
-    pub events: Events,
+    pub events: EventTable,
     strings: Interner<Box<[u8]>>,
     wide_ints: Vec<u64>,
     pairs: Interner<(u64, u64)>,
@@ -70,7 +72,7 @@ impl Default for Heap {
         Self {
             stacks: Stacks::default(),
             lanes: Lanes::default(),
-            events: Events::default(),
+            events: EventTable::default(),
             strings: known.map(|text| text.as_bytes().into()).collect(),
             wide_ints: Vec::new(),
             pairs: [(0, 0)].into_iter().collect(),
@@ -249,7 +251,7 @@ impl Heap {
     }
 
     /// Stores a dict with these fields as an event or a frame. Returns `None` if it is neither.
-    #[inline]
+    #[inline(always)]
     pub fn fold_dict(&mut self, fields: &Fields) -> Option<Value> {
         if !fields[Key::Action as usize].is(Kind::Str) {
             return self.fold_frame(fields);
@@ -265,7 +267,7 @@ impl Heap {
 
     /// Returns the event, or `None` for an unknown action. The error is the key whose value is
     /// missing or invalid.
-    #[inline]
+    #[inline(always)]
     fn fold_event(&mut self, fields: &Fields) -> Result<Option<Event>, Key> {
         let field = |key: Key| fields[key as usize];
         if !field(Key::Action).is(Kind::Str) {
@@ -273,16 +275,17 @@ impl Heap {
         }
         let action_index = field(Key::Action).index().wrapping_sub(Key::TEXTS.len());
         let Some(&(_, action)) = ACTIONS.get(action_index) else { return Ok(None) };
-        let required = |key| self.as_int(field(key)).ok_or(key);
-        let optional = |key| self.as_int(field(key)).unwrap_or(0);
-        let size = || self.as_size(field(Key::Size)).ok_or(Key::Size);
+        let int = |key| self.as_int(field(key));
+        let [address, size, time_us, stream] =
+            [int(Key::Addr), int(Key::Size), int(Key::TimeUs), int(Key::Stream)];
+        let valid_size = self.as_size(field(Key::Size)).ok_or(Key::Size);
         let (address, size) = match action {
-            Action::Snapshot | Action::Annotate => (optional(Key::Addr), optional(Key::Size)),
-            Action::Oom => (optional(Key::DeviceFree), size()?),
-            _ => (required(Key::Addr)?, size()?),
+            Action::Snapshot | Action::Annotate => (address.unwrap_or(0), size.unwrap_or(0)),
+            Action::Oom => (int(Key::DeviceFree).unwrap_or(0), valid_size?),
+            _ => (address.ok_or(Key::Addr)?, valid_size?),
         };
-        let time_us = optional(Key::TimeUs);
-        let lane = Lane { stream: optional(Key::Stream), pool: self.as_pool(field(Key::PoolId)) };
+        let time_us = time_us.unwrap_or(0);
+        let lane = Lane { stream: stream.unwrap_or(0), pool: self.as_pool(field(Key::PoolId)) };
         let stack = self.as_stack(field(Key::Frames)).ok_or(Key::Frames)?;
         Ok(Some(Event {
             stack,

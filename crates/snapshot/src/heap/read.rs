@@ -14,13 +14,13 @@ impl Heap {
         self.events.len() + self.dicts.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn as_int(&self, value: Value) -> Option<u64> {
         value.as_inline().or_else(|| value.is(Kind::WideInt).then(|| self.wide_ints[value.index()]))
     }
 
     /// Returns the integer, unless it was negative in the file.
-    #[inline]
+    #[inline(always)]
     pub fn as_size(&self, value: Value) -> Option<u64> {
         self.as_int(value).filter(|&size| size as i64 >= 0)
     }
@@ -29,13 +29,13 @@ impl Heap {
         value.is(Kind::Str).then(|| &*self.strings[value.index()])
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn as_pool(&self, value: Value) -> (u64, u64) {
         if value.is(Kind::Pair) { self.pairs[value.index()] } else { (0, 0) }
     }
 
     /// Returns the stack for a list of frames. An absent list is the empty stack.
-    #[inline]
+    #[inline(always)]
     pub fn as_stack(&mut self, value: Value) -> Option<StackId> {
         match value.kind() {
             Kind::Stack => Some(self.stack_ids[value.index()]),
@@ -64,7 +64,7 @@ impl Heap {
     /// Like [`Self::fold_event`], for an item of a trace.
     pub fn as_event(&mut self, value: Value) -> Result<Option<Event>, Key> {
         match value.kind() {
-            Kind::Event => Ok(Some(self.events.get(value.index()))),
+            Kind::Event => Ok(Some(self.events.columns().get(value.index()))),
             Kind::UnknownEvent => Ok(None),
             _ => self.fold_event(&fields(self.entries(value).ok_or(Key::Action)?)),
         }

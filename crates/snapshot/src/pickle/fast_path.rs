@@ -1,17 +1,22 @@
-//! A fast path that reads a whole event at once. It is about twice as fast as running one opcode at
-//! a time.
+//! A fast path that reads a whole event at once. It is several times as fast as running one opcode
+//! at a time.
 //!
 //! It handles only a dict whose keys are memo lookups and whose values are simple. On anything else
 //! it restores the memo and gives up, and the machine reads the dict instead.
 
 use foldhash::HashMap;
 
+use super::layouts::Layouts;
 use super::op;
 use crate::heap::{Fields, Heap};
 use crate::value::{Handle, Kind, Value};
 
+/// How far to look ahead for the end of a stack that may be known.
+const MAX_GUESSED_STACK_LEN: usize = 2048;
+
 #[derive(Default)]
 pub struct FastPath {
+    layouts: Layouts,
     /// Stacks seen before. The key is the bytes of the memo lookups that list the stack's frames.
     stacks: HashMap<Box<[u8]>, Value>,
     /// The latest short string and its value. PyTorch writes a new "N/A" string for each event.
@@ -45,22 +50,32 @@ impl FastPath {
         result
     }
 
-    /// Must be called when a memo slot is overwritten, because cached stacks refer to slots.
+    /// Must be called when a memo slot is overwritten, because stacks and layouts refer to slots.
     pub fn clear_cache(&mut self) {
-        self.stacks = HashMap::default();
+        (self.stacks, self.layouts) = Default::default();
     }
 }
 
-impl Reader<'_, '_> {
+impl<'b> Reader<'_, 'b> {
     #[inline(always)]
     fn dict(&mut self) -> Option<Value> {
-        self.memoize(Value::EMPTY_DICT)?;
-        self.rest = self.rest.strip_prefix(&[op::MARK])?;
+        let (start, slot) = (self.rest, self.memo.len());
         let mut fields: Fields = [Value::NONE; _];
+        let known_len = self.fast_path.layouts.read(start, self.memo, &mut fields);
+        if let Some(len) = known_len {
+            self.rest = &start[len..];
+        } else {
+            self.memoize(Value::EMPTY_DICT)?;
+            self.rest = self.rest.strip_prefix(&[op::MARK])?;
+        }
         loop {
             let Some(key) = self.get() else {
                 self.rest = self.rest.strip_prefix(&[op::SETITEMS])?;
-                return self.heap.fold_dict(&fields);
+                let dict = self.heap.fold_dict(&fields)?;
+                if known_len.is_none() && dict.is(Kind::Event) {
+                    self.fast_path.layouts.learn(start, self.memo, slot);
+                }
+                return Some(dict);
             };
             let value = self.get().or_else(|| self.literal())?;
             if key.is(Kind::Str)
@@ -138,6 +153,17 @@ impl Reader<'_, '_> {
         let Some(body) = self.rest.strip_prefix(&[op::MARK]) else {
             return Some(Value::EMPTY_LIST);
         };
+        // This byte may also be part of a slot's number, but then the bytes before it are no known stack.
+        let guess = memchr::memchr(op::APPENDS, &body[..body.len().min(MAX_GUESSED_STACK_LEN)]);
+        let known = guess.and_then(|len| Some((*self.fast_path.stacks.get(&body[..len])?, len)));
+        let (stack, len) = known.or_else(|| self.scan_stack(body))?;
+        self.rest = &body[len + 1..];
+        self.memo[slot] = stack.handle()?;
+        Some(stack)
+    }
+
+    /// Returns the stack whose memo lookups begin `body`, and the length of those lookups.
+    fn scan_stack(&mut self, body: &'b [u8]) -> Option<(Value, usize)> {
         let mut len = 0;
         loop {
             match *body.get(len)? {
@@ -147,18 +173,14 @@ impl Reader<'_, '_> {
                 _ => return None,
             }
         }
-        let stack = match self.fast_path.stacks.get(&body[..len]) {
-            Some(&stack) => stack,
-            None => {
-                self.rest = &body[..len];
-                let frames: Vec<_> = std::iter::from_fn(|| self.get()).collect();
-                let stack = self.heap.fold_stack(&frames).filter(|_| self.rest.is_empty())?;
-                *self.fast_path.stacks.entry(body[..len].into()).or_insert(stack)
-            }
-        };
-        self.rest = &body[len + 1..];
-        self.memo[slot] = stack.handle()?;
-        Some(stack)
+        if let Some(&stack) = self.fast_path.stacks.get(&body[..len]) {
+            return Some((stack, len));
+        }
+        self.rest = &body[..len];
+        let frames: Vec<_> = std::iter::from_fn(|| self.get()).collect();
+        let stack = self.heap.fold_stack(&frames).filter(|_| self.rest.is_empty())?;
+        self.fast_path.stacks.insert(body[..len].into(), stack);
+        Some((stack, len))
     }
 
     /// Expects the opcode that puts `value` in the next slot of the memo.

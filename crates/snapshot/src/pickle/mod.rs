@@ -1,6 +1,7 @@
 //! A streaming, data-only pickle reader. It imports nothing and calls nothing.
 
 mod fast_path;
+mod layouts;
 mod machine;
 pub mod op;
 mod operand;

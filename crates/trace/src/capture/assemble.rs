@@ -65,13 +65,27 @@ impl Assembler {
     pub fn add(&mut self, bytes: &[u8], staged: impl IntoIterator<Item = (u8, Event)>) {
         let mut scope = StretchScope::default();
         let mut records = Decoder::new(bytes);
-        let mut is_consistent = records.all(|record| self.add_record(&mut scope, record).is_some());
+        let mut is_consistent = self.add_all(&mut scope, &mut records).is_some();
         // Routes are numbered by their selections, so they cannot be followed if one was skipped.
         if is_consistent && !records.state.has_unknown_routes {
             is_consistent =
                 staged.into_iter().all(|entry| self.add_staged(&mut scope, entry).is_some());
         }
         self.inconsistent |= !is_consistent;
+    }
+
+    fn add_all(&mut self, scope: &mut StretchScope, records: &mut Decoder<'_>) -> Option<()> {
+        while let Some(record) = records.next() {
+            self.add_record(scope, record)?;
+            if let Some(Selection { device_index, lane, .. }) = scope.selected {
+                let events = &mut self.trace.devices[device_index].stretches.last_mut()?.events;
+                while let Some(event) = records.next_event() {
+                    let (stack, details) = scope.definitions.resolve(event.stack, event.details)?;
+                    events.push(Event { stack, details, lane, ..event });
+                }
+            }
+        }
+        Some(())
     }
 
     /// Adds the records that are whole, and removes them from `bytes`.

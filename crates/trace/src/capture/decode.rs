@@ -49,7 +49,20 @@ impl<'a> Decoder<'a> {
         self.cursor.0.len()
     }
 
-    #[inline]
+    /// The next record, if it is an event. A loop over this is much faster than one over all records.
+    #[inline(always)]
+    pub fn next_event(&mut self) -> Option<Event> {
+        let before = (self.cursor, self.state.previous);
+        let tag =
+            self.cursor.byte().filter(|&tag| tag < tag::BEGIN && !self.state.is_in_unknown_device);
+        let event = tag.and_then(|tag| self.event(tag));
+        if event.is_none() {
+            (self.cursor, self.state.previous) = before;
+        }
+        event
+    }
+
+    #[inline(always)]
     fn event(&mut self, tag: u8) -> Option<Event> {
         // An unknown action is read as an annotation, which changes no memory and keeps the count
         // of events right.
