@@ -144,6 +144,12 @@ class Job:
         command = [MEMGAUGE, "dry-run", *gpu, *options, *self._target(keywords, True), *arguments]
         return self.check(code, command, **keywords)
 
+    def on_simulated_gpu(self):
+        """Runs it there with nothing recording it."""
+        options = ["--gpu=h100", "--allow-write=.", "--", "env", "-u", "MEMGAUGE_RUN_OUT"]
+        python = self._python({}, simulated=True) or [sys.executable]
+        return self.check(0, [MEMGAUGE, "dry-run", *options, *python, "job.py"])
+
     def python(self, *arguments, code=0, **keywords):
         """Runs it under plain `python`."""
         python = self._python(keywords) or [sys.executable]

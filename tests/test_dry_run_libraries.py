@@ -134,3 +134,14 @@ def test_flash_attention_2_needs_no_package_and_no_dense_mask(job):
     """).dry_run()
     assert result.stdout.startswith("True False")
     assert "flash-attn is not installed here" in result.stdout
+
+
+def test_a_job_can_load_the_runtime_by_its_name_in_a_toolkit(job):
+    job.write("""
+        import ctypes
+        runtime, limit = ctypes.CDLL("libcudart.so"), ctypes.c_size_t()
+        assert runtime.cudaDeviceSetLimit(5, 128) == 0
+        assert runtime.cudaDeviceGetLimit(ctypes.byref(limit), 5) == 0
+        spike(3, "cuda")
+    """).dry_run()
+    assert job.gpu()["peak_requested_bytes"] == 3 << 20

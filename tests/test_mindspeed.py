@@ -8,6 +8,7 @@ import types
 import pytest
 import torch
 from memgauge import _native
+from memgauge.compat import mindspeed
 from memgauge.compat.mindspeed import MemoryProfiler, MemoryProfilerConfig, memory_profiler
 from support import MiB, report, warnings
 from training import entries, spike, spikes_in
@@ -161,6 +162,27 @@ def test_its_ranks_come_from_a_parallel_state(monkeypatch, capsys, framework, in
     profiler.reset(MemoryProfilerConfig())
     (line,) = lines(capsys)
     assert list(line.values())[1:4] == ([5, 1, 2] if initialised else [5, 0, 5])
+
+
+def test_the_functions_of_the_megatron_backend_need_no_steps(device, tmp_path):
+    spike(1, device)
+    mindspeed._record("python")
+    spike(2, device)
+    mindspeed._dump(str(tmp_path / "first")), mindspeed._dump(str(tmp_path / "none"), [1])
+    spike(3, device)
+    mindspeed._dump(str(tmp_path / "second")), mindspeed._stop()
+    mindspeed._dump(str(tmp_path / "stopped"))
+    found = {it.parent.name: spikes_in(it) for it in tmp_path.glob("*/*")}
+    assert (found, _native.is_listening()) == (
+        {"first": [2], "second": [2, 3], "stopped": []},
+        False,
+    )
+
+
+def test_a_config_needs_no_mem_info(tmp_path):
+    del (old := config(tmp_path)).mem_info
+    train(MemoryProfiler(), old, "cpu")
+    assert [spikes_in(it) for it in tmp_path.iterdir()] == [[1]]
 
 
 @pytest.mark.parametrize("where", ["cpu", "cuda"])

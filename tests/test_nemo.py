@@ -70,7 +70,8 @@ def test_it_aggregates_only_at_its_interval_and_needs_no_process_group(device, t
         def on_train_batch_end(self, *arguments):
             logged.append({})
             self.log = lambda name, value, **_: logged[-1].update({name: value.item()})
-            super().on_train_batch_end(*arguments)
+            # NeMo passes the index of the step's last micro-batch.
+            super().on_train_batch_end(*arguments[:-1], 3 * arguments[-1] + 2)
 
     fit(pl, device, tmp_path, [Spy({"active_bytes.all.peak": "a"}, 3)], logger=False)
     names = ["memory/a", "memory/a_avg", "memory/a_min", "memory/a_max"]

@@ -7,7 +7,7 @@ import signal
 import memgauge
 import pytest
 from memgauge import Window
-from support import MiB, eventually, report
+from support import MiB, eventually, report, warnings
 from training import entries, run_out, spike, spikes_in, update
 
 
@@ -155,3 +155,19 @@ def test_a_snapshot_that_cannot_be_written_is_one_warning(tmp_path, capfd):
 def test_a_bad_argument_fails_at_once_by_name(arguments, error, name):
     with pytest.raises(error, match=f"^{name}"):
         Window(**arguments)
+
+
+def test_dumps_and_captures_are_written_when_no_path_can_be_made(job):
+    # NeMo does this to the class if a trainer is given a path.
+    result = job.write("""
+        import pathlib, memgauge
+        from memgauge.compat import mindspeed
+        pathlib.PosixPath.__init__ = lambda self, *_: setattr(self, "__io__", None)
+        with memgauge.Session("session", window=memgauge.Window(1, 1)) as session:
+            mindspeed._record("python")
+            spike(3), update(), update()
+            mindspeed._dump("dumps")
+            assert session.dump().is_file()
+    """).run()
+    assert (warnings(result), job.report()["outcome"]) == ([], "finished")
+    assert len(list(job.folder.glob("*/*.pickle"))) == 3

@@ -66,6 +66,13 @@ else:
         return __all__
 
 
+def load_ipython_extension(shell: object) -> None:
+    """Adds the cell magic `%%memgauge`. IPython calls this for `%load_ext memgauge`."""
+    from memgauge import _magic
+
+    _magic.register(shell)
+
+
 __all__ = [
     "Advice",
     "BlockFacts",

@@ -5,10 +5,10 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from memgauge import _native
+from memgauge._paths import Path
 
 
 def whole(name: str, value: Any, least: int) -> int:

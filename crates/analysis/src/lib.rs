@@ -25,6 +25,7 @@ pub use answers::check::{Check, Limits, Verdict};
 pub use answers::diff::Diff;
 pub use answers::dry_run::progress_of;
 pub use answers::fit::{FitResult, FitSearch, FitTrial, FitValue, FitValues};
+pub use answers::hardware::{HardwareCheck, JobCheck, Machine, Peaks};
 pub use answers::heat::{Heat, HeatRow, Metric};
 pub use answers::leaks::{Leak, Leaks};
 pub use answers::logs::LoggedOom;

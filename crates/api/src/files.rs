@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use memgauge_analysis::explore::Explorer;
 use memgauge_analysis::{Detail, Run, Summary};
-use memgauge_input::Selection;
+use memgauge_input::{OpenArchives, Selection};
 use memgauge_trace::capture::{Follower, Keep};
 use memgauge_trace::{Ending, Trace, lock};
 
@@ -34,6 +34,7 @@ pub struct Files {
     shown: Mutex<Option<(PathBuf, Follower)>>,
     /// A file that has just been summarised, and that will be explored next.
     ready: Mutex<Option<(PathBuf, Explorer)>>,
+    archives: Mutex<OpenArchives>,
 }
 
 fn events(trace: &Trace) -> u64 {
@@ -52,13 +53,15 @@ pub fn explore_file(path: &str) -> Result<Explorer, memgauge_input::Unreadable> 
 impl Files {
     /// Takes note of the paths, without reading anything yet.
     pub fn new(paths: Vec<PathBuf>, detail: Detail) -> Self {
-        let (known, shown, ready) = Default::default();
-        Self { paths, detail, known, shown, ready }
+        let (known, shown, ready, archives) = Default::default();
+        Self { paths, detail, known, shown, ready, archives }
     }
 
     /// The files that the paths stand for now.
     pub fn selection(&self) -> Selection {
-        Selection::of(&self.paths)
+        let selection = Selection::of(&self.paths);
+        *lock(&self.archives) = selection.open_archives();
+        selection
     }
 
     /// Analyses a [`Self::selection`].

@@ -3,6 +3,7 @@
 
 mod advise;
 mod files;
+mod hardware;
 mod inspect;
 mod live;
 mod load;
@@ -14,13 +15,14 @@ mod tune;
 
 pub use advise::{advise, advise_on};
 pub use files::{Files, explore_file};
+pub use hardware::{check_dry_run, check_recording};
 pub use inspect::inspect;
 pub use live::Live;
 pub use load::{Progress, summarise, summarise_with_requests};
 pub use memgauge_analysis::{
     Attempt, Detail, DeviceReport, Diff, FileReport, Finding, FitResult, FitSearch, FitTrial,
-    FitValue, FitValues, Grouping, Limits, Metric, NamedDevice, Outcome, RangeSearch, RecordedGpu,
-    Report, Run, SCHEMA, explore,
+    FitValue, FitValues, Grouping, HardwareCheck, JobCheck, Limits, Machine, Metric, NamedDevice,
+    Outcome, RangeSearch, RecordedGpu, Report, Run, SCHEMA, explore,
 };
 pub use memgauge_input::Selection;
 pub use memgauge_trace::lock;

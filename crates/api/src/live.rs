@@ -5,15 +5,17 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use memgauge_analysis::{Detail, Finding, RankStatus, Run, RunFile, Summary};
-use memgauge_input::{Selection, in_parallel, rank_in_path};
+use memgauge_input::{OpenArchives, Selection, in_parallel, rank_in_path};
 use memgauge_trace::capture::{Follower, Keep};
 use memgauge_trace::{Rank, Trace};
 
 /// What tells that a file has changed.
 pub(crate) type Stamp = Option<(u64, Option<SystemTime>)>;
 
+/// A file in an archive has the archive's stamp.
 pub(crate) fn stamp(path: &Path) -> Stamp {
-    let status = path.metadata().ok().filter(|status| status.is_file())?;
+    let status =
+        path.ancestors().find_map(|it| it.metadata().ok()).filter(|status| status.is_file())?;
     Some((status.len(), status.modified().ok()))
 }
 
@@ -55,11 +57,13 @@ pub struct Live {
     files: Vec<Watched<RankStatus>>,
     /// The one process whose events are kept.
     examined: Option<Watched<Run>>,
+    archives: OpenArchives,
 }
 
 impl Live {
     /// Reads what is new in these files, and forgets any others.
     pub fn refresh(&mut self, selection: &Selection) {
+        self.archives = selection.open_archives();
         let mut known: BTreeMap<_, _> =
             self.files.drain(..).map(|it| (it.path.clone(), it)).collect();
         let files = selection

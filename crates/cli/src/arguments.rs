@@ -14,7 +14,7 @@ use memgauge_launch::{self as launch, Guessing, MAX_DEVICES, Simulation, Target}
 use memgauge_units::gpu::{GPUS, Gpu};
 use memgauge_units::size;
 
-use crate::{check, export, fit, top, tune, view};
+use crate::{check, export, fit, hardware, top, tune, view};
 
 /// The optimizer's state appears in the first step and the peak in the second. The third step
 /// confirms the peak.
@@ -118,6 +118,10 @@ pub enum Command {
     Export(export::Options),
     /// Check which features work in this environment, and explain any that do not
     Doctor {
+        /// Run small jobs on the GPU, and check their recordings and dry runs against it; this takes up
+        /// to five minutes [default: all jobs]
+        #[arg(long, value_name = "JOB", num_args = 0.., value_delimiter = ',', value_parser = hardware::JOBS)]
+        hardware: Option<Vec<String>>,
         #[command(flatten)]
         format: Format,
     },

@@ -3,11 +3,12 @@
 use std::process::{Command, Stdio};
 
 use anyhow::{Result, bail};
-use memgauge_api::SCHEMA;
+use memgauge_api::{HardwareCheck, SCHEMA, text};
 use memgauge_launch::{Mechanism, Python, available_mechanism};
 use serde::{Deserialize, Serialize};
 
 use crate::run::describe;
+use crate::{hardware, json, print};
 
 /// Comes before each check, as libraries print things too when they are imported.
 const PREFIX: &str = "memgauge-check ";
@@ -17,6 +18,7 @@ const PREFIX: &str = "memgauge-check ";
 pub struct Checkup {
     pub schema: u32,
     pub checks: Vec<Check>,
+    pub hardware: Option<HardwareCheck>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -26,7 +28,23 @@ pub struct Check {
     pub detail: String,
 }
 
-pub fn examine(python: Result<Python>) -> Checkup {
+/// With `jobs`, the GPU is checked too, and the exit code tells whether it passed.
+pub fn run(python: Option<Python>, jobs: Option<&[String]>, as_json: bool) -> Result<u8> {
+    let mut checkup = examine(Python::or_find(python.clone()));
+    if !as_json {
+        print(&text::doctor(checkup.checks.iter().map(|it| (it.ok, &*it.name, &*it.detail))))?;
+    }
+    checkup.hardware =
+        jobs.map(|jobs| hardware::check(&Python::or_find(python)?, jobs)).transpose()?;
+    if as_json {
+        print(&json(&checkup)?)?;
+    } else if let Some(hardware) = &checkup.hardware {
+        print(&format!("\n{}", text::hardware(hardware)))?;
+    }
+    Ok(checkup.hardware.is_some_and(|it| !it.passed).into())
+}
+
+fn examine(python: Result<Python>) -> Checkup {
     let detail =
         format!("{}; reading snapshots and captures needs nothing else", env!("CARGO_PKG_VERSION"));
     let mut checks = vec![Check { name: "memgauge".into(), ok: true, detail }];
@@ -40,7 +58,7 @@ pub fn examine(python: Result<Python>) -> Checkup {
         };
         checks.push(Check { name: "dry_run_files".into(), ok, detail });
     }
-    Checkup { schema: SCHEMA, checks }
+    Checkup { schema: SCHEMA, checks, hardware: None }
 }
 
 fn ask(python: &Python, checks: &mut Vec<Check>) -> Result<()> {

@@ -60,7 +60,9 @@ pub fn run(options: Options) -> Result<u8> {
         outputs.extend(["stacks.parquet", "steps.parquet"].map(|it| output.with_extension(it)));
     }
     for output in outputs.iter().filter_map(|it| it.canonicalize().ok()) {
-        if run.files().any(|it| Path::new(&it.path).canonicalize().is_ok_and(|it| it == output)) {
+        // An archive is among the ancestors of its files.
+        let mut sources = run.files().flat_map(|it| Path::new(&it.path).ancestors());
+        if sources.any(|it| it.is_file() && it.canonicalize().is_ok_and(|it| it == output)) {
             bail!("{}: that is a file to be exported; choose another name", output.display());
         }
     }

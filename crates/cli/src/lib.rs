@@ -6,6 +6,7 @@ mod doctor;
 mod dry_run;
 mod export;
 mod fit;
+mod hardware;
 mod load;
 mod run;
 mod top;
@@ -83,11 +84,8 @@ fn dispatch(command: Command, python: Option<Python>) -> Result<u8> {
         Command::View(options) => view::run(options),
         Command::Completions { shell } => print(&arguments::completions(shell)).map(|()| 0),
         Command::Export(options) => export::run(options),
-        Command::Doctor { format } => {
-            let checkup = doctor::examine(Python::or_find(python));
-            let checks = checkup.checks.iter().map(|it| (it.ok, &*it.name, &*it.detail));
-            print(&if format.json { json(&checkup)? } else { text::doctor(checks) })?;
-            Ok(0)
+        Command::Doctor { hardware, format } => {
+            doctor::run(python, hardware.as_deref(), format.json)
         }
     }
 }

@@ -47,7 +47,7 @@ pub fn run(options: &Options) -> Result<u8> {
         }
         return print(&top.text(ROWS_WHEN_PRINTED)).map(|()| 0);
     }
-    if !selection.may_appear() && !selection.paths().any(Path::exists) {
+    if !selection.may_appear() && !selection.paths().flat_map(Path::ancestors).any(Path::is_file) {
         return Ok(report_nothing(selection));
     }
     let interrupted = memgauge_launch::interruption_flag()?;

@@ -1,11 +1,13 @@
 //! Finds a run's files in a folder that may also hold logs, checkpoints and earlier runs.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use memgauge_snapshot::Error as SnapshotError;
 use memgauge_trace::capture;
 
+use crate::archive::Archive;
 use crate::{Problem, attempts, open, rank};
 
 #[derive(Default)]
@@ -20,9 +22,43 @@ pub struct Listing {
 /// Lists the snapshots and captures in `folder`. With a `launch`, only the captures of that launch
 /// are listed.
 pub fn list(folder: &Path, launch: Option<&str>) -> io::Result<Listing> {
+    let listing = list_among(files(folder, true)?, None, launch);
+    let defaults = ["memgauge", "memgauge-out"].map(|it| folder.join(it));
+    let output_subfolder = defaults
+        .into_iter()
+        .filter(|it| it.is_dir())
+        .find(|_| launch.is_none() && listing.current.iter().all(|it| is_foreign(it, None)));
+    Ok(Listing { output_subfolder, ..listing })
+}
+
+/// Lists the run at `path` in an archive. The run may lie in any folder below it, if there is only one.
+pub fn list_archived(archive: &Archive, path: &Path) -> Result<Listing, Problem> {
+    let mut by_folder = BTreeMap::<_, Vec<_>>::new();
+    for file in archive.files.keys().filter(|file| file.starts_with(path)) {
+        let folder = file.parent().unwrap_or(path);
+        let is_of_a_rank = folder != path && rank::in_name(&name(folder)).is_some();
+        let folder = folder.parent().filter(|_| is_of_a_rank).unwrap_or(folder);
+        by_folder.entry(folder).or_default().push(file.clone());
+    }
+    let listings = by_folder.into_iter().map(|(folder, mut paths)| {
+        paths.sort_by_cached_key(|path| natural_order(&path.to_string_lossy()));
+        (folder, list_among(paths, Some(archive), None))
+    });
+    let mut runs: Vec<_> = listings.collect();
+    if runs.len() > 1 {
+        runs.retain(|(_, run)| !run.current.iter().all(|it| is_foreign(it, Some(archive))));
+    }
+    if runs.len() > 1 && runs[0].0 != path {
+        return Err(Problem::SeveralRuns { count: runs.len(), first: runs[0].0.into() });
+    }
+    let run = runs.into_iter().map(|(_, run)| run).find(|run| !run.current.is_empty());
+    run.ok_or(Problem::EmptyArchive)
+}
+
+fn list_among(paths: Vec<PathBuf>, archive: Option<&Archive>, launch: Option<&str>) -> Listing {
     let (mut captures, mut others) = (Vec::new(), Vec::new());
-    for path in files(folder, true)? {
-        let peeked = open::peek(&path).ok();
+    for path in paths {
+        let peeked = open::peek(&path, archive).ok();
         let plausible = peeked.as_ref().is_some_and(|(start, _)| could_be_ours(start));
         match peeked.and_then(|(_, input)| capture::read_header(input).ok()?) {
             Some(header) if launch.is_none_or(|it| it == header.metadata.launch) => {
@@ -35,12 +71,7 @@ pub fn list(folder: &Path, launch: Option<&str>) -> io::Result<Listing> {
         }
     }
     let (current, earlier) = attempts::split_latest(captures);
-    let defaults = ["memgauge", "memgauge-out"].map(|it| folder.join(it));
-    let output_subfolder = defaults
-        .into_iter()
-        .filter(|it| it.is_dir())
-        .find(|_| launch.is_none() && current.is_empty() && others.iter().all(|it| is_foreign(it)));
-    Ok(Listing { current: [current, others].concat(), earlier, output_subfolder })
+    Listing { current: [current, others].concat(), earlier, output_subfolder: None }
 }
 
 /// The visible files of a folder, and of its subfolders that are named for a rank.
@@ -49,7 +80,7 @@ fn files(folder: &Path, descend: bool) -> io::Result<Vec<PathBuf>> {
     for entry in folder.read_dir()? {
         let path = entry?.path();
         let name = name(&path);
-        if name.starts_with('.') {
+        if is_hidden(&path) {
             continue;
         }
         // A broken symlink is listed, so that it is reported.
@@ -76,17 +107,23 @@ fn name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
-fn could_be_ours(start: &[u8]) -> bool {
+pub fn is_hidden(path: &Path) -> bool {
+    name(path).starts_with('.')
+}
+
+pub fn could_be_ours(start: &[u8]) -> bool {
     let text = start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(start).trim_ascii_start();
     capture::has_magic(start) || matches!(text.first(), Some(0x80 | b'{' | b'[' | b'<'))
 }
 
-fn has_our_extension(path: &Path) -> bool {
+pub fn has_our_extension(path: &Path) -> bool {
     name(path).split('.').skip(1).any(|part| ["pickle", "pkl", "memgauge"].contains(&part))
 }
 
-fn is_foreign(path: &Path) -> bool {
-    open::trace(path, &|_| {}).is_err_and(|problem| is_unrelated(path, &problem))
+fn is_foreign(path: &Path, archive: Option<&Archive>) -> bool {
+    let is_capture = open::peek(path, archive).is_ok_and(|(start, _)| capture::has_magic(&start));
+    !is_capture
+        && open::trace(path, archive, &|_| {}).is_err_and(|problem| is_unrelated(path, &problem))
 }
 
 /// Returns whether a file that could not be read was never meant to be a snapshot, such as a

@@ -1,6 +1,7 @@
-//! Loads traces from the paths that a user gives. It handles folders, compression, formats, ranks
+//! Loads traces from the paths that a user gives. It handles folders, archives, compression, formats, ranks
 //! and restarts.
 
+mod archive;
 mod attempts;
 mod folder;
 mod log;
@@ -8,7 +9,9 @@ mod open;
 mod rank;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use archive::Archive;
 pub use log::LogScanner;
 use memgauge_trace::{LoggedFailure, Trace, capture};
 pub use rank::from_path as rank_in_path;
@@ -38,6 +41,20 @@ pub enum Problem {
     /// The captures are in this subfolder, as in a trainer's output folder.
     #[error("the folder holds no snapshot or capture; try {}", .0.display())]
     Above(PathBuf),
+    /// The archive, or the folder in it, holds no snapshot or capture.
+    #[error("the archive holds no snapshot or capture there")]
+    EmptyArchive,
+    /// The archive has runs in several folders.
+    #[error("the archive holds {count} runs; name one, such as {}", first.display())]
+    SeveralRuns {
+        /// The number of folders.
+        count: usize,
+        /// The path of one of them.
+        first: PathBuf,
+    },
+    /// The archive's files cannot be kept in memory.
+    #[error("it needs more memory than 256 MiB plus 100 times its size; unpack it first")]
+    ArchiveLimit,
     /// The file has more layers of compression than any real file.
     #[error("it is compressed several times over; unpack it first")]
     Nested,
@@ -96,7 +113,8 @@ pub struct Run<T> {
 
 /// Reads one file.
 pub fn read(path: &Path) -> Result<Trace, Unreadable> {
-    open::trace(path, &|_| {}).map_err(|problem| Unreadable { path: path.to_owned(), problem })
+    let trace = Archive::holding(path).and_then(|it| open::trace(path, it.as_deref(), &|_| {}));
+    trace.map_err(|problem| Unreadable { path: path.to_owned(), problem })
 }
 
 /// Does `work` on each item, on all cores.
@@ -122,6 +140,13 @@ struct Candidate {
     /// Whether the file was found in a folder, and not named by the user. Such a file may be
     /// unrelated to memgauge.
     found: bool,
+    archive: Option<Arc<Archive>>,
+}
+
+/// While this lives, the archives of a [`Selection`] are not read again unless they change.
+#[derive(Debug, Default)]
+pub struct OpenArchives {
+    _archives: Vec<Arc<Archive>>,
 }
 
 impl Selection {
@@ -133,7 +158,7 @@ impl Selection {
             if path.is_dir() {
                 selection.add_folder(path, None);
             } else {
-                selection.files.push(Candidate { path: path.to_owned(), found: false });
+                selection.add_file(path);
             }
         }
         selection
@@ -146,20 +171,44 @@ impl Selection {
         selection
     }
 
+    fn add_file(&mut self, path: &Path) {
+        match Archive::holding(path) {
+            Ok(Some(archive)) if !archive.files.contains_key(path) => {
+                self.add_listing(path, folder::list_archived(&archive, path), Some(archive));
+            }
+            Ok(archive) => self.files.push(Candidate { path: path.into(), found: false, archive }),
+            Err(problem) => self.unreadable.push(Unreadable { path: path.into(), problem }),
+        }
+    }
+
     fn add_folder(&mut self, folder: &Path, launch: Option<&str>) {
-        let problem = match folder::list(folder, launch) {
+        self.add_listing(folder, folder::list(folder, launch).map_err(Problem::from), None);
+    }
+
+    fn add_listing(
+        &mut self,
+        folder: &Path,
+        listing: Result<folder::Listing, Problem>,
+        archive: Option<Arc<Archive>>,
+    ) {
+        let problem = match listing {
             Ok(folder::Listing { output_subfolder: Some(output_subfolder), .. }) => {
                 Problem::Above(output_subfolder)
             }
             Ok(listing) if listing.current.is_empty() => Problem::EmptyFolder,
             Ok(listing) => {
-                let found = listing.current.into_iter().map(|path| Candidate { path, found: true });
-                self.files.extend(found);
+                let found = |path| Candidate { path, found: true, archive: archive.clone() };
+                self.files.extend(listing.current.into_iter().map(found));
                 return self.earlier.extend(listing.earlier);
             }
-            Err(error) => error.into(),
+            Err(problem) => problem,
         };
         self.unreadable.push(Unreadable { path: folder.to_owned(), problem });
+    }
+
+    /// Keeps its archives in memory.
+    pub fn open_archives(&self) -> OpenArchives {
+        OpenArchives { _archives: self.files.iter().filter_map(|it| it.archive.clone()).collect() }
     }
 
     /// Whether there is no file to read.
@@ -169,8 +218,9 @@ impl Selection {
 
     /// Whether every path is a folder that a job has yet to record into, or may be one.
     pub fn may_appear(&self) -> bool {
-        let is_future_folder =
-            |file: &Candidate| !file.path.exists() && file.path.extension().is_none();
+        let is_future_folder = |file: &Candidate| {
+            file.archive.is_none() && !file.path.exists() && file.path.extension().is_none()
+        };
         self.files.iter().all(is_future_folder)
             && self.unreadable.iter().all(|it| matches!(it.problem, Problem::EmptyFolder))
     }
@@ -182,7 +232,11 @@ impl Selection {
 
     /// The total size on disk of the files that [`Self::load`] will read.
     pub fn total_bytes(&self) -> u64 {
-        self.files.iter().filter_map(|file| file.path.metadata().ok()).map(|it| it.len()).sum()
+        let len = |file: &Candidate| match &file.archive {
+            Some(archive) => Some(archive.files.get(&file.path)?.len() as u64),
+            None => Some(file.path.metadata().ok()?.len()),
+        };
+        self.files.iter().filter_map(len).sum()
     }
 
     /// Reads the files in parallel. Each trace is passed to `reduce` and then dropped, so memory
@@ -207,7 +261,7 @@ impl Selection {
             if let Some(result) = remembered(&file.path) {
                 return Ok(result);
             }
-            let trace = open::trace(&file.path, progress)?;
+            let trace = open::trace(&file.path, file.archive.as_deref(), progress)?;
             let rank = match trace.capture() {
                 Some(_) => Some(trace.rank.map_or(0, |it| it.rank)),
                 None => rank::from_path(&file.path),
@@ -221,7 +275,7 @@ impl Selection {
         let is_whole_folder = files.iter().all(|file| file.found);
         let mut run = Run { files: Vec::new(), unreadable, earlier, is_whole_folder };
         let mut position = 0;
-        for (Candidate { path, found }, result) in files.into_iter().zip(results) {
+        for (Candidate { path, found, .. }, result) in files.into_iter().zip(results) {
             match result {
                 Ok((rank, value)) => run.files.push(Loaded {
                     path,

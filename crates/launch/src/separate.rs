@@ -1,4 +1,4 @@
-//! Runs `memgauge dry-run` in a process of its own.
+//! Runs `memgauge dry-run`, or another module, in a process of its own.
 //!
 //! A process can supervise only one dry run at a time, because it adopts and kills all of its orphans.
 
@@ -7,7 +7,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::{Python, supervise};
 
@@ -21,12 +21,24 @@ const TAIL_BYTES: u64 = 16 << 10;
 pub struct SeparateRuns {
     python: Python,
     is_interrupted: Arc<AtomicBool>,
+    deadline: Option<Instant>,
 }
 
 impl SeparateRuns {
     /// Takes over those two signals.
     pub fn new(python: Python) -> io::Result<Self> {
-        Ok(Self { python, is_interrupted: supervise::interruption_flag()? })
+        Ok(Self { python, is_interrupted: supervise::interruption_flag()?, deadline: None })
+    }
+
+    /// Has all runs end at this time.
+    #[must_use]
+    pub fn ending_at(self, deadline: Instant) -> Self {
+        Self { deadline: Some(deadline), ..self }
+    }
+
+    /// Whether that time has come.
+    pub fn is_past_deadline(&self) -> bool {
+        self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
     }
 
     /// Whether one of them has arrived.
@@ -36,16 +48,21 @@ impl SeparateRuns {
 
     /// Runs the command with these arguments, and returns the end of its error output.
     pub fn dry_run(&self, arguments: &[OsString]) -> io::Result<String> {
+        self.module("memgauge", &[&["dry-run".into()], arguments].concat())
+    }
+
+    /// The same for `python -m name`.
+    pub fn module(&self, name: &str, arguments: &[OsString]) -> io::Result<String> {
         let mut errors = tempfile::tempfile()?;
         let mut child = Command::new(&self.python.executable)
-            .args(["-m", "memgauge", "dry-run"])
+            .args(["-m", name])
             .args(arguments)
             .stdin(Stdio::null())
             .stdout(Stdio::null())
             .stderr(errors.try_clone()?)
             .spawn()?;
         while child.try_wait()?.is_none() {
-            if self.is_interrupted() {
+            if self.is_interrupted() || self.is_past_deadline() {
                 supervise::terminate(&mut child);
                 child.wait()?;
             }

@@ -134,8 +134,8 @@ impl Simulation {
         std::fs::create_dir(&libraries)?;
         std::fs::create_dir(&temporary)?;
         // Any code that loads the CUDA driver or NVML finds our library first, and never reaches a
-        // real GPU.
-        for name in ["libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1"] {
+        // real GPU. Only a CUDA toolkit has a runtime with no version in its name, and jobs load that too.
+        for name in ["libcuda.so.1", "libcuda.so", "libcudart.so", "libnvidia-ml.so.1"] {
             link(&library, &libraries.join(name))?;
         }
         link(&python.package.join("libredirect.so"), &libraries.join("libmemgauge-redirect.so"))?;

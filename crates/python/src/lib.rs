@@ -54,7 +54,7 @@ mod _native {
     #[pymodule_export]
     use super::recording::{
         Recording, count_cpu_tensors, is_listening, parse_size, parse_size_cap, real_path,
-        set_rank, shut_down, warn_once,
+        recorded_lines, set_rank, shut_down, warn_once,
     };
     #[pymodule_export]
     use super::schedule::{GcSchedule, UnfreezeCallback};

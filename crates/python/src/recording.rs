@@ -1,5 +1,6 @@
 //! Opens and closes recordings, and passes information from Python to them.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use memgauge_launch::environment as launch;
@@ -132,8 +133,8 @@ impl Recording {
 
 /// `os.path.realpath` of a folder that may be on a disk that hangs.
 #[pyfunction]
-pub fn real_path(py: Python<'_>, path: PathBuf) -> PathBuf {
-    py.detach(|| recorder::real_path(path))
+pub fn real_path(py: Python<'_>, path: PathBuf) -> OsString {
+    py.detach(|| recorder::real_path(path)).into()
 }
 
 #[pyfunction]
@@ -169,4 +170,9 @@ pub fn shut_down() {
 #[pyfunction]
 pub fn is_listening() -> bool {
     recorder::is_listening()
+}
+
+#[pyfunction]
+pub fn recorded_lines(known: usize) -> (Vec<(String, u32)>, usize) {
+    recorder::recorded_lines(known)
 }

@@ -1,5 +1,6 @@
 //! Windows of steps, and their snapshots.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
@@ -75,12 +76,12 @@ impl Dumper {
         self.0.set_target(rank.map(|rank| Target { rank, capture: capture.0, history }));
     }
 
-    fn dump(&self, py: Python<'_>, why: &str) -> PyResult<Option<PathBuf>> {
-        Ok(py.detach(|| self.0.dump(why))?)
+    fn dump(&self, py: Python<'_>, why: &str) -> PyResult<Option<OsString>> {
+        Ok(py.detach(|| self.0.dump(why))?.map(Into::into))
     }
 }
 
 #[pyfunction]
-pub fn unused_name(folder: PathBuf, stem: &str, tail: &str) -> PathBuf {
-    job::unused_name(&folder, stem, tail)
+pub fn unused_name(folder: PathBuf, stem: &str, tail: &str) -> OsString {
+    job::unused_name(&folder, stem, tail).into()
 }

@@ -455,6 +455,19 @@ pub fn set_fact(device: Option<Device>, key: &str, value: &str) {
     });
 }
 
+/// The file and the line of each frame that the hooks have seen, apart from the first `known`, and the
+/// number of all frames.
+pub fn recorded_lines(known: usize) -> (Vec<(String, u32)>, usize) {
+    let lines = while_listening(|dispatcher| {
+        let frames = || dispatcher.places.tables.stacks.all_frames();
+        let count = frames().len();
+        // The tables are emptied when they grow too large.
+        let new = frames().skip(if count < known { 0 } else { known });
+        (new.map(|frame| (frame.file.to_owned(), frame.line)).collect(), count)
+    });
+    lines.unwrap_or_default()
+}
+
 /// Notes the process's rank.
 pub fn set_rank(rank: Rank) {
     while_listening(|dispatcher| {

@@ -38,8 +38,8 @@ pub use clock::now_us;
 pub use collection::{CycleAttribution, gc_finished, gc_started};
 pub use dispatcher::{
     RecordingId, count_cpu_tensors, cuda_event_count, cuda_pools, cuda_usage, device_counters,
-    history, ingest_snapshot, is_listening, prove_cpu_hooks, prove_pinned_hooks, set_fact,
-    set_rank, shut_down, start, step, steps, stop, synced_path, tensor_bytes,
+    history, ingest_snapshot, is_listening, prove_cpu_hooks, prove_pinned_hooks, recorded_lines,
+    set_fact, set_rank, shut_down, start, step, steps, stop, synced_path, tensor_bytes,
 };
 pub use exit_code::add_exit_code;
 pub use modules::{ModuleKey, forget_module, name_modules};

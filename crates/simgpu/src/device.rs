@@ -197,6 +197,10 @@ entry_points! {
         out.put((device != peer).into())
     }
 
+    fn cudaDeviceGetLimit(out: Out<u64>) {
+        crate::driver::cuCtxGetLimit(out)
+    }
+
     fn cudaDriverGetVersion(out: Out<c_int>) {
         out.put(DRIVER_VERSION)
     }

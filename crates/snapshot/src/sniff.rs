@@ -26,11 +26,15 @@ pub fn format(start: &[u8]) -> Result<(Format, usize), Error> {
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Err(Error::Checkpoint("safetensors")),
         [b'G', b'G', b'U', b'F', ..] => Err(Error::Checkpoint("GGUF")),
         [b'P', b'K', 3, 4, ..] if has(b".pkl") => Err(Error::Checkpoint("written by torch.save")),
-        [b'P', b'K', 3, 4, ..] => other("a zip archive; unpack it first"),
+        [b'P', b'K', 3, 4, ..] => {
+            other("a zip archive that is cut off, or is in a pipe or in another archive")
+        }
         [0xfd, b'7', b'z', b'X', b'Z', ..] => other("compressed with xz; unpack it first"),
         [b'B', b'Z', b'h', ..] => other("compressed with bzip2; unpack it first"),
         [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => other("text in UTF-16; save it as UTF-8"),
-        _ if start.get(257..262) == Some(b"ustar") => other("a tar archive; unpack it first"),
+        _ if start.get(257..262) == Some(b"ustar") => {
+            other("a tar archive in a pipe or in another archive; save it as a file")
+        }
         _ if start.starts_with(b"version https://git-lfs") => {
             other("a Git LFS pointer; fetch the file itself with `git lfs pull`")
         }

@@ -180,7 +180,7 @@ impl Stacks {
     }
 
     /// Every frame that any stack has.
-    pub fn all_frames(&self) -> impl Iterator<Item = FrameView<'_>> {
+    pub fn all_frames(&self) -> impl ExactSizeIterator<Item = FrameView<'_>> {
         (0..self.frames.len() as u32).map(|id| self.frame(FrameId(id)))
     }
 

@@ -24,6 +24,10 @@ pub mod fact {
     pub const ALLOWED_AT_FAILURE: &str = "allowed_at_failure";
     /// The rank's place on each axis of the device mesh, like `pp=0/2 dp=3/4`.
     pub const MESH: &str = "mesh";
+    /// The prefix of the key for the name of a notebook's cell, like `In[3]`. Its file follows.
+    pub const CELL_PREFIX: &str = "cell/";
+    /// The prefix of the key for the code of a line in a cell. Its file, a colon and its number follow.
+    pub const CELL_LINE_PREFIX: &str = "cell_line/";
     /// The interval at which memgauge ran the collector: `auto` or a number of steps.
     pub const GC: &str = "gc";
     /// The prefix of the key for a description of a reference cycle. The cycle's number, from 1,

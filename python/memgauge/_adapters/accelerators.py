@@ -35,8 +35,10 @@ class Accelerator:
 
         This makes no driver call, because even counting devices can break a later fork.
         """
+        # This module puts the NPU's functions into `torch.cuda`, so one device would look like two.
+        is_cuda_an_npu = "torch_npu.contrib.transfer_to_npu" in sys.modules
         built = {
-            "cuda": hasattr(torch._C, "_cuda_getDeviceCount"),
+            "cuda": hasattr(torch._C, "_cuda_getDeviceCount") and not is_cuda_an_npu,
             "xpu": bool(getattr(torch._C, "_has_xpu", False)),
             "npu": "torch_npu" in sys.modules,
         }
@@ -140,8 +142,8 @@ class Accelerator:
 
     def history_is_on(self) -> bool | None:
         """Returns whether PyTorch's memory history is on, or None if the backend cannot tell."""
-        ask = getattr(torch._C, f"_{self.kind}_isHistoryEnabled", None)
-        return ask() if ask else None
+        ask = self._binding("isHistoryEnabled")
+        return bool(ask()) if ask else None
 
     def restart_history(self, cpp_stacks: bool, max_entries: int) -> None:
         record = self.module.memory._record_memory_history
@@ -173,6 +175,10 @@ class Accelerator:
         The callback gets the device's index and the most bytes that its allocator was allowed to
         reserve. It cannot be removed. XPUs have no such hook, so there it never runs.
         """
-        native = sys.modules["torch_npu"]._C if self.kind == "npu" else torch._C
-        if attach := getattr(native, f"_{self.kind}_attach_out_of_memory_observer", None):
+        if attach := self._binding("attach_out_of_memory_observer"):
             attach(lambda index, _request, allowed, _free: callback(index, allowed))
+
+    def _binding(self, name: str) -> Any:
+        """Returns one of the backend's C++ functions, or None. torch_npu has its own module."""
+        native = sys.modules["torch_npu"]._C if self.kind == "npu" else torch._C
+        return getattr(native, f"_{self.kind}_{name}", None)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 import pickle
 import threading
 import time
+from typing import Any
 
 from memgauge import _native
 from memgauge._adapters import pytorch, simulated_gpu
@@ -12,6 +14,10 @@ from memgauge._adapters.accelerators import Accelerator
 
 # PyTorch uses about 350 bytes per history entry. A step with more entries loses its oldest ones.
 MAX_ENTRIES = 200_000
+
+_BOOKMARK_ENTRIES = 1000
+
+Entry = dict[str, Any]
 
 
 def _send_snapshot(
@@ -70,6 +76,31 @@ class Tracker:
         return ours <= {tuple(each.get("segment_pool_id", ())) for each in segments}
 
 
+class _Bookmark:
+    """Marks the end of a history whose entries have no time, as on an NPU, by its last entries."""
+
+    def __init__(self, trace: list[Entry]) -> None:
+        self._count = len(trace)
+        self._last_first = [_identity(entry) for entry in trace[: -_BOOKMARK_ENTRIES - 1 : -1]]
+
+    def find(self, later: list[Entry]) -> int:
+        """Returns how many entries of `later` were read already.
+
+        A full history drops its oldest entries, so the mark can only have moved to the front.
+        """
+        # Each snapshot adds an entry, so something is new however exactly the steps repeat.
+        has_grown = any(entry["action"] == "snapshot" for entry in later)
+        for end in range(min(self._count, len(later) - has_grown), 0, -1):
+            entries = (_identity(later[row]) for row in range(end - 1, -1, -1))
+            if all(map(operator.eq, entries, self._last_first)):
+                return end
+        return 0
+
+
+def _identity(entry: Entry) -> tuple[object, ...]:
+    return tuple(map(entry.get, ("action", "addr", "size", "stream")))
+
+
 class TorchHistory:
     """The fallback recorder. It moves PyTorch's history into the recordings after each step.
 
@@ -82,6 +113,7 @@ class TorchHistory:
         self._lock = threading.RLock()
         self._ours = not accelerator.history_is_on()
         self._read_until_us = 0
+        self._bookmarks: dict[int, _Bookmark] = {}
         self._undo: list[pytorch.Undo] = accelerator.after_history_change(self._lose_ownership)
         self.max_entries = MAX_ENTRIES
 
@@ -101,16 +133,21 @@ class TorchHistory:
             snapshot = self._accelerator.snapshot()
             if ours:
                 self._accelerator.restart_history(self._cpp_stacks, self.max_entries)
+                self._bookmarks.clear()
             else:
                 shared = "The job turned on PyTorch's history, so events are not assigned to steps."
                 _native.set_fact(None, "note/shared", shared)
-                snapshot["device_traces"] = list(map(self._unread, snapshot["device_traces"]))
+                snapshot["device_traces"] = [
+                    self._unread(*it) for it in enumerate(snapshot["device_traces"])
+                ]
             self._ours, self._read_until_us = ours, time.time_ns() // 1000
             _send_snapshot(self._accelerator, snapshot, native=False, event_count=None)
 
-    def _unread(self, trace: list[dict[str, int]]) -> list[dict[str, int]]:
-        since = self._read_until_us
-        return [entry for entry in trace if entry.get("time_us", since) >= since]
+    def _unread(self, device: int, trace: list[Entry]) -> list[Entry]:
+        if all("time_us" in entry for entry in trace):
+            return [entry for entry in trace if entry["time_us"] >= self._read_until_us]
+        bookmark, self._bookmarks[device] = self._bookmarks.get(device), _Bookmark(trace)
+        return trace[bookmark.find(trace) :] if bookmark else trace
 
     def stop(self) -> None:
         with self._lock:

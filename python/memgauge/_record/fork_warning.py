@@ -12,8 +12,9 @@ import re
 import sys
 import threading
 import warnings
-from pathlib import Path
 from typing import Any
+
+from memgauge._paths import Path
 
 THREAD_NAME = "memgauge"
 

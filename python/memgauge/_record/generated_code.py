@@ -13,13 +13,13 @@ import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from memgauge import _native
 from memgauge._adapters import pytorch
 from memgauge._boot._memgauge_import_hook import after_import
 from memgauge._guard import catch_errors
+from memgauge._paths import Path
 
 _ACTION = "find the lines and layers of compiled code"
 _GRAPHS = "torch._dynamo.output_graph"

@@ -18,7 +18,6 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from torch.optim import Optimizer
 
@@ -26,10 +25,12 @@ from memgauge import _native
 from memgauge._adapters import pytorch, training_hooks
 from memgauge._guard import catch_errors
 from memgauge._heap import cycles
+from memgauge._paths import Path
 from memgauge._record import fork_warning, self_tests
 from memgauge._record.accelerator_recorders import AcceleratorRecorders
 from memgauge._record.generated_code import GeneratedCode
 from memgauge._record.inspector import Inspector
+from memgauge._record.notebook_cells import NotebookCells
 from memgauge._record.step_statistics import StepStatistics
 
 # Without allocator hooks, counting live tensors may take about this share of the job's time.
@@ -65,6 +66,7 @@ class Recorder(training_hooks.Listener):
         self.gc_listener = _native.GcListener(cycles)
         self._inspector = Inspector()
         self._generated_code = GeneratedCode()
+        self._cells = NotebookCells()
         self._stop_watching_ooms: pytorch.Undo = lambda: None
         # The capture of `memgauge run`, and the one session whose `step()` calls also end its
         # steps.
@@ -95,7 +97,7 @@ class Recorder(training_hooks.Listener):
         only just been imported, so there are no existing tensors to search for.
         """
         with self._lock:
-            folder = _native.real_path(folder)
+            folder = Path(_native.real_path(folder))
             recording = next((it for it in self._recordings if it.folder == folder), None)
             if recording is None:
                 facts = _facts(size_cap, launch or _default_launch_id())
@@ -108,6 +110,7 @@ class Recorder(training_hooks.Listener):
                 recording = self._add(Recording(handle, folder, wants_cycles=True))
                 self._inspector.capture_opened()
                 self._generated_code.start(size_cap)
+                self._cells = NotebookCells()
                 self._watch_captures()
                 self.accelerators.start(cpp_stacks)
             if launch:
@@ -205,6 +208,8 @@ class Recorder(training_hooks.Listener):
                 self._count_tensors(now=thorough)
         self.accelerators.catch_up(thorough)
         self._generated_code.record_new_files()
+        with catch_errors("record the notebook's cells"):
+            self._cells.record_new_lines()
 
     def step(self, recording: Recording) -> _native.Readings:
         """Ends a step that the user marks."""

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import threading
-from pathlib import Path
 
 from memgauge import _native
 from memgauge._adapters import pytorch, training_hooks
 from memgauge._guard import catch_errors
+from memgauge._paths import Path
 from memgauge._record.recorder import Recording, recorder
 from memgauge._window import Window
 from memgauge._windows.history import History
@@ -44,7 +44,8 @@ class Snapshots(training_hooks.Listener):
             if self._dumper and recorder.is_open(self._capture):
                 recorder.catch_up()
                 self._update_dumper()
-                return self._dumper.dump(why)
+                path = self._dumper.dump(why)
+                return Path(path) if path else None
         return None
 
     def _step(self, number: int, manual: bool) -> None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from memgauge import _arguments
 from memgauge._gc.state import collect_on_schedule, empty_cache, gc_state, must_delay_collection
 from memgauge._guard import catch_errors
-from memgauge.compat._log import log
+from memgauge.compat import _log
 
 __all__ = ["ManualGarbageCollection", "trigger_manual_gc"]
 
@@ -37,6 +37,15 @@ else:
         pass
 
 
+def _announce(message: str, level: int = logging.INFO) -> None:
+    """Cosmos has a logger of its own, and only that one writes to the job's `stdout.log`."""
+    loaded = [it for name, it in list(sys.modules.items()) if name.endswith("imaginaire.utils.log")]
+    if not loaded:
+        return _log.log(message, level)
+    with catch_errors("write to Cosmos's log"):
+        getattr(loaded[0], logging.getLevelName(level).lower())(message)
+
+
 def trigger_manual_gc(source: str | None = None) -> None:
     """Collects garbage and empties the device's cache, unless automatic collection is on."""
     with catch_errors("collect garbage"):
@@ -46,7 +55,7 @@ def trigger_manual_gc(source: str | None = None) -> None:
         collect_on_schedule()
         collected = time.perf_counter()
         empty_cache()
-        log(
+        _announce(
             f"Collected garbage{f' for {source}' if source else ''} in {collected - start:.3f} s, "
             f"and emptied the device's cache in {time.perf_counter() - collected:.3f} s."
         )
@@ -79,7 +88,7 @@ class ManualGarbageCollection(_Callback):
         self.counter = 0
         self._is_waiting = False
         if self.every_n == 0:
-            log("every_n is 0, so garbage is never collected manually.", logging.WARNING)
+            _announce("every_n is 0, so garbage is never collected manually.", logging.WARNING)
 
     def on_training_step_end(
         self, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int = 0
@@ -105,7 +114,7 @@ class ManualGarbageCollection(_Callback):
             return
         gc_state.disable_automatic(self)
         if self.counter == self.warm:
-            log("Automatic garbage collection is now off.", logging.WARNING)
+            _announce("Automatic garbage collection is now off.", logging.WARNING)
         self._collect(iteration)
 
     def _collect(self, iteration: int) -> None:

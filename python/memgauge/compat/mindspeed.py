@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import sys
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from memgauge import _arguments, _native
 from memgauge._adapters import device_mesh, pytorch
 from memgauge._guard import catch_errors
+from memgauge._paths import Path
 from memgauge._windows.history import History
 from memgauge.compat._statistics import StatisticsReader
 
@@ -73,7 +74,9 @@ class MemoryProfiler:
     def reset(self, config: Any = None, *, mesh: Any = None) -> None:
         """Applies a new configuration. If it has `enable` set, this call counts as step 0."""
         names = [each.name for each in dataclasses.fields(MemoryProfilerConfig)]
-        if config is not None and (lacking := [it for it in names if not hasattr(config, it)]):
+        # The `tools.json` of MindSpeed-MM 2.1 has no `mem_info`.
+        lacking = [it for it in names if it != "mem_info" and not hasattr(config, it)]
+        if config is not None and lacking:
             raise TypeError(f"config must have the attributes {', '.join(lacking)}")
         if config is not None and config.enable:
             _check(config)
@@ -81,7 +84,7 @@ class MemoryProfiler:
         self.stop()
         if config is None:
             return
-        vars(self).update({name: getattr(config, name) for name in names})
+        vars(self).update({name: getattr(config, name, False) for name in names})
         if self.mem_info:
             self._statistics.start()
         else:
@@ -127,29 +130,64 @@ class MemoryProfiler:
         if not self._history and (self.dump_ranks is None or rank in self.dump_ranks):
             cpp_stacks = self.stacks == "all"
             self._history = History(
-                self.max_entries, cpp_stacks, lambda _: self._dump(folder, rank)
+                self.max_entries, cpp_stacks, lambda _: _save(self._history, folder, rank)
             )
-
-    def _dump(self, folder: Path, rank: int) -> None:
-        stem = time.strftime("snapshot_%Y-%m-%d-%H-%M")
-        path = _native.unused_name(folder, stem, f"_{rank}.pickle")
-        if self._history and self._history.save(path) and rank == 0:
-            _print(f"Memory snapshot dumped to {path}")
 
     def _print_peaks(self) -> None:
         rank, (reserved, allocated) = pytorch.rank(), self._statistics.take_peaks()
-        coordinates = device_mesh.from_framework() or (
-            self._mesh is not None and device_mesh.from_mesh(self._mesh)
-        )
+        framework = device_mesh.from_framework()
+        coordinates = framework or (self._mesh is not None and device_mesh.from_mesh(self._mesh))
         pairs = {
             "step": self.current_step,
             "global_rank": rank,
+            # Only the profiler of the Megatron backend prints this.
+            **({"pp_rank": framework["pp"][0]} if "pp" in framework else {}),
             "tp_rank": coordinates.get("tp", (0,))[0] if coordinates else 0,
             "dp_rank": _data_parallel_rank(coordinates) if coordinates else rank,
             "max_memory_reserved": reserved,
             "max_memory_allocated": allocated,
         }
         _print(", ".join(f"{label}: {value}" for label, value in pairs.items()))
+
+
+def _save(history: History | None, folder: Path, rank: int) -> None:
+    stem = time.strftime("snapshot_%Y-%m-%d-%H-%M")
+    path = Path(_native.unused_name(folder, stem, f"_{rank}.pickle"))
+    if history and history.save(path) and rank == 0:
+        _print(f"Memory snapshot dumped to {path}")
+
+
+# What `_record` has started. MindSpeed-MM's manual has users import the next three functions.
+_recorded: list[History] = []
+
+
+def _record(stacks: str = "all", max_entries: int = sys.maxsize) -> None:
+    """Starts to record, for code that has no steps. It does nothing if it has started already."""
+    cpp_stacks = _arguments.wants_cpp_stacks(stacks)
+    limit = _arguments.optional_whole("max_entries", max_entries, 1)
+    with catch_errors("record the memory history"):
+        if not _recorded:
+            _recorded.append(History(limit, cpp_stacks, lambda _: None))
+
+
+def _dump(dump_path: str = "./memory_snapshot", dump_ranks: list[int] | None = None) -> None:
+    """Writes what `_record` has recorded. Without that, it writes only the blocks that are live."""
+    folder, rank = _arguments.folder("dump_path", dump_path), pytorch.rank()
+    ranks = _arguments.ranks("dump_ranks", dump_ranks)
+    with catch_errors(f"write a snapshot into {folder}"), contextlib.ExitStack() as last:
+        if ranks is None or rank in ranks:
+            if not _recorded:
+                _record("python")
+                last.callback(_stop)
+            folder.mkdir(parents=True, exist_ok=True)
+            _save(_recorded[0], folder, rank)
+
+
+def _stop() -> None:
+    """Ends what `_record` has started."""
+    with catch_errors("finish the memory history"):
+        while _recorded:
+            _recorded.pop().close()
 
 
 def _checked_mesh(mesh: Any) -> Any:

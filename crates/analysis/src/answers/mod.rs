@@ -9,6 +9,7 @@ pub mod check;
 pub mod diff;
 pub mod dry_run;
 pub mod fit;
+pub mod hardware;
 pub mod heat;
 pub mod leaks;
 pub mod logs;

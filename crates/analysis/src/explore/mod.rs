@@ -135,10 +135,10 @@ impl Scene<'_> {
     /// The facts that every picture of this device needs.
     pub fn outline(&self) -> Outline {
         let (index, sites) = (self.index, Sites::new(self.trace, false));
-        let with_folders =
-            sites.short_files().iter().filter(|(_, short)| short.contains(['/', '\\']));
+        let renamed = (sites.short_files().iter())
+            .filter(|&(file, &short)| file.rsplit(['/', '\\']).next() != Some(short));
         Outline {
-            short_files: with_folders.map(|(&file, &short)| (file.into(), short.into())).collect(),
+            short_files: renamed.map(|(&file, &short)| (file.into(), short.into())).collect(),
             moments: self.history.event_count().saturating_add(1),
             duration_us: index.clock.map(|clock| clock.last_us - clock.first_us + 1),
             peak: index.peak,

@@ -4,7 +4,7 @@ use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
-use memgauge_trace::{FrameId, FrameKind, FrameView, LoggedFrame, StackId, Trace};
+use memgauge_trace::{FrameId, FrameKind, FrameView, LoggedFrame, StackId, Trace, fact};
 use serde::Serialize;
 
 use super::source::Sources;
@@ -85,7 +85,7 @@ pub struct Sites<'a> {
 impl<'a> Sites<'a> {
     /// The source files that the trace names are opened only if `with_code` is set.
     pub fn new(trace: &'a Trace, with_code: bool) -> Self {
-        let sources = Sources::new(trace.capture().filter(|_| with_code).map(|it| &it.metadata));
+        let sources = Sources::new(with_code.then_some(trace));
         Self {
             trace,
             short_files: OnceCell::new(),
@@ -139,7 +139,7 @@ impl<'a> Sites<'a> {
     }
 
     /// The short name of each of the trace's files. The user's files give way only to each other, so
-    /// that a library's `utils.py` does not make the user's longer.
+    /// that a library's `utils.py` does not make the user's longer. A notebook's cell has its own name.
     pub fn short_files(&self) -> &HashMap<&'a str, &'a str> {
         self.short_files.get_or_init(|| {
             let roots = self.trace.capture().map_or(&[][..], |it| &it.metadata.library_roots);
@@ -162,7 +162,8 @@ impl<'a> Sites<'a> {
                     )
                 })
             });
-            namesakes.collect()
+            let cell = |file| self.trace.fact(None, &format!("{}{file}", fact::CELL_PREFIX));
+            namesakes.map(|(file, short)| (file, cell(file).unwrap_or(short))).collect()
         })
     }
 

@@ -1,4 +1,4 @@
-//! Reads the text of a site's line from its source file.
+//! Reads the text of a site's line from its source file, or from the capture if it is in a notebook.
 
 use std::cell::RefCell;
 use std::ops::RangeInclusive;
@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use foldhash::HashMap;
-use memgauge_trace::Metadata;
+use memgauge_trace::{Metadata, Trace, fact};
 
 const MAX_FILE_LEN: u64 = 4 << 20;
 const MAX_FILES: usize = 256;
@@ -19,16 +19,26 @@ pub fn is_local(metadata: &Metadata) -> bool {
 /// Reads a Python file only if the capture is from this machine, and the file is older than the
 /// capture. Otherwise the text could be that of another line, and a wrong line is worse than none.
 pub struct Sources<'a> {
+    trace: Option<&'a Trace>,
     metadata: Option<&'a Metadata>,
     files: RefCell<HashMap<String, Option<String>>>,
 }
 
 impl<'a> Sources<'a> {
-    pub fn new(metadata: Option<&'a Metadata>) -> Self {
-        Self { metadata: metadata.filter(|it| is_local(it)), files: RefCell::default() }
+    /// Without a trace, no line has a text.
+    pub fn new(trace: Option<&'a Trace>) -> Self {
+        let metadata = trace.and_then(Trace::capture).map(|capture| &capture.metadata);
+        Self { trace, metadata: metadata.filter(|it| is_local(it)), files: RefCell::default() }
+    }
+
+    fn line_of_a_cell(&self, file: &str, line: u32) -> Option<&'a str> {
+        self.trace?.fact(None, &format!("{}{file}:{line}", fact::CELL_LINE_PREFIX))
     }
 
     pub fn line(&self, file: &str, line: u32) -> Option<String> {
+        if let Some(code) = self.line_of_a_cell(file, line) {
+            return Some(code.trim().to_owned());
+        }
         self.with_text(file, |text| {
             let code = text.lines().nth(line.checked_sub(1)? as usize)?;
             Some(code.trim_start_matches('\u{feff}').trim().to_owned())
@@ -42,7 +52,8 @@ impl<'a> Sources<'a> {
             let wanted = lines.filter(|(number, _)| numbers.contains(number));
             wanted.map(|(number, line)| (number, line.trim_end().to_owned())).collect()
         });
-        found.unwrap_or_default()
+        let of_a_cell = |number| Some((number, self.line_of_a_cell(file, number)?.to_owned()));
+        found.unwrap_or_else(|| numbers.filter_map(of_a_cell).collect())
     }
 
     /// The numbers of the lines whose code `matches`. Comments and docstrings are not code.

@@ -10,6 +10,7 @@ pub(crate) mod estimates;
 pub(crate) mod findings;
 pub(crate) mod growth;
 pub(crate) mod guesses;
+pub(crate) mod hardware;
 pub mod headlines;
 pub mod logged_failure;
 pub(crate) mod out_of_memory;

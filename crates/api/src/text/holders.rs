@@ -193,7 +193,13 @@ fn explanation(attribution: Attribution) -> &'static str {
 /// `model.py:141`, with as many folders as it takes to tell the file from the `others`.
 pub fn place(site: &Site, others: &[&str]) -> String {
     let among_others = shortest_unique_path(&site.file, others);
-    let short = std::cmp::max_by_key(among_others, &site.short_file, |path| path.len());
+    // A notebook's cell has a name that is no part of its file's.
+    let is_path = site.file.ends_with(&site.short_file);
+    let short = if is_path && among_others.len() > site.short_file.len() {
+        among_others
+    } else {
+        &site.short_file
+    };
     let skipped = short.chars().count().saturating_sub(60);
     let short: String = "…".chars().take(skipped).chain(short.chars().skip(skipped)).collect();
     match site.line {

@@ -102,6 +102,13 @@ unsafe extern "C" fn on_entry_with_wrong_pool(_: usize, entry: *const Entry) {
     report_event(entry, [entry.address, 0]);
 }
 
+/// An injected fault for tests: loses the stream, which no self-test can notice.
+unsafe extern "C" fn on_entry_without_stream(_: usize, entry: *const Entry) {
+    // SAFETY: as for `on_trace_entry`.
+    let entry = unsafe { &*entry };
+    report_event(&Entry { stream: 0, ..*entry }, [0; 2]);
+}
+
 /// Runs under the allocator's lock, and nearly always without the GIL.
 #[inline(always)]
 fn report_event(entry: &Entry, pool: [u64; 2]) {
@@ -128,6 +135,7 @@ pub fn attach_cuda_tracker() -> Result<(), ProofError> {
         let invoker: Invoker = match () {
             _ if fault::injected("entries") => on_entry_with_swapped_fields,
             _ if fault::injected("pools") => on_entry_with_wrong_pool,
+            _ if fault::injected("streams") => on_entry_without_stream,
             _ => on_trace_entry,
         };
         let mut function = Function { state: [0; 2], manager: manage, invoker };

@@ -7,13 +7,13 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from memgauge import _native
 from memgauge._adapters import simulated_gpu
 from memgauge._dry_run.patch import Wrapper, as_keywords, wrap
 from memgauge._dry_run.ranks import processes, spawn
+from memgauge._paths import Path
 
 _ONE_RANK = "the launcher starts one rank; if it counts the GPUs, set their number with --devices"
 

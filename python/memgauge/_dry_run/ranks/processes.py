@@ -13,10 +13,10 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 
 from memgauge import _native
 from memgauge._adapters import simulated_gpu
+from memgauge._paths import Path
 
 # The folder of the job that this process is a rank of.
 FOLDER = "MEMGAUGE_RUN_RANKS"

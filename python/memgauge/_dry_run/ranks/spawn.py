@@ -9,7 +9,6 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from torch.multiprocessing.spawn import ProcessContext, start_processes
@@ -17,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from memgauge._adapters import simulated_gpu
 from memgauge._dry_run.ranks import processes
+from memgauge._paths import Path
 
 # If the first process has joined no group by then, the processes are taken to be plain workers.
 _PATIENCE_SECONDS = 60

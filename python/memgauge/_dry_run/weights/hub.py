@@ -12,7 +12,6 @@ import json
 import os
 import sys
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from memgauge import _native
 from memgauge._adapters import simulated_gpu
 from memgauge._dry_run.patch import Wrapper, as_keywords, callers, wrap
 from memgauge._dry_run.weights.safetensors_files import LENGTH_BYTES, header_end
+from memgauge._paths import Path
 
 # A smaller file may be data whose values matter, and takes only a moment.
 _MAX_DOWNLOAD_BYTES = 16 << 20

@@ -1,15 +1,15 @@
 """The replacement for NeMo's `GarbageCollectionCallback`."""
 
-from __future__ import annotations
+# nemo_run reads the constructor's annotations, and understands neither strings nor `|`.
 
 import time
 from typing import Any
 
 from memgauge import _arguments
-from memgauge._adapters.lightning_support import Callback
 from memgauge._gc.state import collect_on_schedule, gc_state, must_delay_collection
 from memgauge._guard import catch_errors
 from memgauge.compat._log import log
+from memgauge.compat.nemo._base import Callback
 
 
 class IntervalError(AssertionError, ValueError):

@@ -1,43 +1,47 @@
 """The replacements for NeMo's `MemoryMonitor` and `reduce_value`."""
 
-from __future__ import annotations
+# nemo_run reads the constructor's annotations, and understands neither strings nor `|`.
+# ruff: noqa: UP007, UP045
 
 import math
 import numbers
 import struct
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Optional, Union
 
 import torch
 
 from memgauge import _arguments, _native
 from memgauge._adapters import collectives
-from memgauge._adapters.lightning_support import Callback
 from memgauge._guard import catch_errors
 from memgauge.compat._statistics import StatisticsReader
+from memgauge.compat.nemo._base import Callback
 
 
 class MemoryMonitor(Callback):
     """Logs the allocator's statistics as `memory/<name>` after each training batch.
 
     `memory_keys` maps keys of `torch.cuda.memory_stats()` to metric names, and replaces the nine
-    default metrics. If a batch's index is a multiple of `dist_aggregate_batch_interval`, each
-    metric's `_avg`, `_min` and `_max` over all ranks are logged too.
+    default metrics. After the first batch, and then every `dist_aggregate_batch_interval` batches,
+    each metric's `_avg`, `_min` and `_max` over all ranks are logged too.
     """
 
     def __init__(
         self,
-        memory_keys: Mapping[str, str] | None = None,
-        dist_aggregate_batch_interval: int | None = None,
+        memory_keys: Union[dict[str, str], Mapping[str, str], None] = None,
+        dist_aggregate_batch_interval: Optional[int] = None,
     ) -> None:
         _pairs(memory_keys)
         _arguments.optional_whole("dist_aggregate_batch_interval", dist_aggregate_batch_interval, 0)
         self.memory_keys = memory_keys
         self.dist_aggregate_batch_interval = dist_aggregate_batch_interval
         self._statistics = StatisticsReader()
+        # Under NeMo, `batch_idx` counts micro-batches, and may never be a multiple of the interval.
+        self._batches = 0
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
+            self._batches = 0
             self._statistics.start()
 
     def on_train_batch_end(
@@ -45,9 +49,10 @@ class MemoryMonitor(Callback):
     ) -> None:
         readings = self._statistics.readings(_pairs(self.memory_keys))
         metrics, interval = readings.metrics(), self.dist_aggregate_batch_interval
-        if interval and batch_idx % interval == 0:
+        if interval and self._batches % interval == 0:
             with catch_errors("aggregate the metrics over ranks"):
                 metrics.update(collectives.aggregate(readings, with_ranks=False))
+        self._batches += 1
         self._log(pl_module, metrics)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:

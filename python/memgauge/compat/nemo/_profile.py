@@ -1,22 +1,23 @@
 """The replacement for NeMo's `MemoryProfileCallback`."""
 
-from __future__ import annotations
+# nemo_run reads the constructor's annotations, and understands neither strings nor `|`.
+# ruff: noqa: UP007
 
 import logging
 import os
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, Union
 
 from memgauge import _arguments, _native
 from memgauge._adapters import pytorch
-from memgauge._adapters.lightning_support import Callback
 from memgauge._guard import catch_errors
+from memgauge._paths import Path
 from memgauge._windows.history import History, Why
 from memgauge.compat._log import log
 from memgauge.compat._statistics import StatisticsReader
+from memgauge.compat.nemo._base import Callback
 from memgauge.compat.nemo._cycles import CycleReport
 
 _MAX_EVENTS = 100_000
@@ -33,9 +34,9 @@ class MemoryProfileCallback(Callback):
 
     def __init__(
         self,
-        dir: str | os.PathLike[str] = "/mem_profile",
+        dir: Union[str, os.PathLike[str]] = "/mem_profile",
         warn_cycles: bool = True,
-        ranks: Sequence[int] | None = [],
+        ranks: Union[list[int], Sequence[int], None] = [],  # noqa: B006
     ) -> None:
         folder = _arguments.folder("dir", dir)
         self.dir = dir
