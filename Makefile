@@ -9,7 +9,7 @@ SECONDS ?= 600
 PROFILE ?= release
 BENCHMARKS ?= read_snapshot scale many_ranks tune record_cpu record_cuda step gc_pause gc_ranks view live dry_run
 
-.PHONY: demo test test-rust lint lint-rust lint-rest install wheel bench fuzz soak stress test-healthy test-cures test-frameworks test-pythons fidelity lock clean
+.PHONY: site test-hardware demo test test-rust lint lint-rust lint-rest install wheel bench fuzz soak stress test-healthy test-cures test-frameworks test-pythons fidelity lock clean
 
 demo: install
 	$(BIN)/memgauge run examples/train.py
@@ -35,6 +35,10 @@ lint-rest: $(VENV)/ready viewer/node_modules/ready
 	$(BIN)/mypy
 	PYTHONPATH=python $(BIN)/lint-imports --no-cache
 	npm run --prefix viewer --silent lint
+	$(MAKE) --no-print-directory site
+
+site: $(VENV)/ready
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --site-dir target/site
 
 # The demo and the tests use the wheel itself, as a user would.
 install: wheel
@@ -65,13 +69,18 @@ test-healthy: install
 test-cures: install
 	MEMGAUGE_ALL_CURES=1 $(BIN)/pytest -n 2 -rP tests/test_advise.py tests/test_fit.py
 
-# Megatron Core needs an older torch than the others.
+test-hardware: install
+	MEMGAUGE_ALL_HARDWARE_JOBS=1 $(BIN)/pytest tests/test_hardware.py
+
+# NeMo and Megatron Core need an older torch than the others. Cosmos and MindSpeed-MM are tested if
+# COSMOS_PREDICT2, COSMOS_PREDICT25 and MINDSPEED_MM name the folders of their sources.
 test-frameworks: export MEMGAUGE_FRAMEWORKS = 1
 test-frameworks: wheel
-	UV=$(UV) ALSO="accelerate bitsandbytes datasets deepspeed diffusers liger-kernel lightning peft transformers trl" \
+	UV=$(UV) NAME=trainers ALSO="-r tests/frameworks/trainers.txt" \
 		TESTS="tests/test_dry_run_frameworks.py -k not(megatron)" tests/on-pythons $(PYTHON)
-	UV=$(UV) TORCH=torch==2.9.1 ALSO="megatron-core==0.15.3 psutil setuptools" \
-		TESTS="tests/test_dry_run_frameworks.py -k megatron" tests/on-pythons $(PYTHON)
+	UV=$(UV) NAME=nemo ALSO="-r tests/frameworks/nemo.txt" \
+		TESTS="tests/test_in_frameworks.py tests/test_dry_run_frameworks.py::test_megatron_reports_every_stage" \
+		tests/on-pythons $(PYTHON)
 
 # FIGURES chooses some of the published figures, by parts of their names.
 fidelity: wheel

@@ -1,8 +1,8 @@
 """Dry-runs the jobs of `figures.json`, and compares each with its peak from a real GPU.
 
 Each job runs on its source's torch, in an environment under `.venvs`. With no arguments, all of
-them run and the table in `docs/fidelity.md` is rewritten. Arguments choose jobs by a part of their
-names, and the table then keeps the other rows from the last run.
+them run and the table in `docs/dry-run-accuracy.md` is rewritten. Arguments choose jobs by a
+part of their names, and the table then keeps the other rows from the last run.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 FIGURES = json.loads((ROOT / "fidelity/figures.json").read_text())
 RESULTS = ROOT / ".venvs/fidelity"
-MANUAL = ROOT / "docs/fidelity.md"
+MANUAL = ROOT / "docs/dry-run-accuracy.md"
 UV = Path(sys.executable).with_name("uv")
 
 # The targets for figures whose torch is supported and whose settings are all known.

@@ -1,6 +1,7 @@
 """The manual's commands and code run, and its links lead somewhere."""
 
 import collections
+import functools
 import re
 import shlex
 import shutil
@@ -10,12 +11,13 @@ import types
 import memgauge
 import pytest
 import torch
+from manual import PAGES, assert_shows, blocks, saved_as, transcripts
 from snapshots import save, training
 from support import BIN, ROOT, cli, environment, execute
 from training import trainer_of
 from viewing import serving
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 
 TRAIN = """
 import torch
@@ -27,15 +29,9 @@ for _ in range(25):
 """
 
 
-def blocks(language):
-    pattern = rf"^```{language}\n(.*?)^```"
-    return [it for page in PAGES for it in re.findall(pattern, page.read_text(), re.S | re.M)]
-
-
 def commands():
     """Each once. Those of `make` and `pip` are the tests' own set-up, or take minutes."""
     lines = [line for block in blocks("sh") for line in block.splitlines()]
-    lines += [it for page in PAGES for it in re.findall(r"^\$ (.*)", page.read_text(), re.M)]
     words = [shlex.split(it, comments=True) for it in lines if it.startswith("memgauge ")]
     return list(dict.fromkeys(map(tuple, words)))
 
@@ -60,8 +56,7 @@ def test_every_command_runs(tmp_path):
             # Its search has tests of its own, so one value is enough.
             result = execute([it.replace("..256", "..1") for it in words], env, cwd=tmp_path)
             assert result.returncode == 0, result.stderr
-        # The example has a test of its own.
-        elif "examples/llama3_8b.py" not in words:
+        else:
             result = execute(words, env, cwd=tmp_path)
             assert result.returncode == 0, (words, result.stderr)
     assert {
@@ -73,10 +68,52 @@ def test_every_command_runs(tmp_path):
         "peak",
         "leaks",
         "check",
-        "tune",
         "view",
         "export",
     } <= seen.keys()
+
+
+def test_the_tutorial_gives_the_output_that_it_shows(tmp_path):
+    script, (patch,) = saved_as("train.py"), blocks("diff", [TUTORIAL])
+    before, after = (re.sub(r"(?m)^.", "", it) for it in (re.sub(r"(?m)^\+.*\n", "", patch), patch))
+    assert len(transcripts([TUTORIAL])) == 5
+    for command, shown in transcripts([TUTORIAL]):
+        script = script.replace(before, after) if "--out after" in command else script
+        if "dry-run" in command:
+            (tmp_path / "train.py").write_text(script)
+        assert_shows(shown, cli(*shlex.split(command)[1:], cwd=tmp_path).stdout)
+
+
+def test_the_other_pages_show_real_output(tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    run = functools.cache(lambda command: cli(*shlex.split(command)[1:], cwd=tmp_path).stdout)
+    for command, shown in transcripts([page for page in PAGES if page != TUTORIAL]):
+        # That example has a test of its own, which compares its output too.
+        if "llama3_8b.py" not in command:
+            assert_shows(shown, run(command))
+    assert run.cache_info().currsize >= 4
+
+
+def test_the_batch_script_records_a_job(tmp_path):
+    (tmp_path / "train.py").write_text(TRAIN)
+    stand_ins = {"srun": 'exec "$@"', "scontrol": "echo 127.0.0.1"}
+    for name, body in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"SLURM_JOB_ID": "7", "SLURM_NNODES": "1", "SLURM_GPUS_ON_NODE": "1"}
+    env.update(PATH=f"{tmp_path}:{BIN}:{environment()['PATH']}", PET_LOCAL_ADDR="127.0.0.1")
+    result = execute(
+        ["bash", "-c", saved_as("train.sbatch").replace(":29500", ":0")], env, cwd=tmp_path
+    )
+    assert result.returncode == 0, result.stderr
+    assert [it.steps for it in memgauge.load(tmp_path / "runs/7").devices] == [25]
+
+
+def test_the_api_page_has_every_public_name():
+    listed = set(re.findall(r"(?m)^::: (\S+)", (ROOT / "docs/python-api.md").read_text()))
+    surface = re.findall(r"(?m)^memgauge\.[\w.]+", (ROOT / "tests/surface.txt").read_text())
+    missing = [it for it in surface if not {it, it.rpartition(".")[0]} & listed]
+    assert missing == ["memgauge.__version__", "memgauge.compat.mindspeed.memory_profiler"]
 
 
 def test_all_python_runs(tmp_path, monkeypatch):

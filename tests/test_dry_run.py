@@ -5,6 +5,7 @@ import socket
 
 import pytest
 import torch
+from manual import assert_shows, transcripts
 from support import MEMGAUGE, ROOT, MiB, cli, warnings
 
 GiB = 1 << 30
@@ -17,7 +18,8 @@ def tree(folder):
 
 def test_llama_3_8b_fits_an_h100_at_2048_tokens_and_not_at_8192(job):
     command = [MEMGAUGE, "dry-run", "--gpu", "h100", ROOT / "examples/llama3_8b.py", "--tokens"]
-    assert "It fits on NVIDIA H100" in job.check(0, [*command, "2048"]).stdout
+    ((_, shown),) = transcripts([ROOT / "docs/dry-run.md"])
+    assert_shows(shown, job.check(0, [*command, "2048"]).stdout)
     device = job.gpu()
     # Each of the model's parameters takes 2 bytes in bfloat16, and AdamW keeps two moments.
     weights = 2 * 8_030_261_248

@@ -25,5 +25,5 @@ def test_a_dry_run_is_within_2_percent_of_a_real_gpu(name):
 
 
 def test_the_manual_has_a_row_for_each_figure():
-    manual = (ROOT / "docs/fidelity.md").read_text()
+    manual = (ROOT / "docs/dry-run-accuracy.md").read_text()
     assert [name for name in FIGURES if f"| [{name}](" not in manual] == []

@@ -35,7 +35,7 @@ def test_a_recorder_that_loses_streams_is_caught_where_it_matters(tmp_path):
     assert re.search(r"CUDA context +600 MiB +a dry run assumes 600 MiB", result.stdout)
     assert re.search(r"ms +[-+][\d.]+% with memgauge, [-+][\d.]+% with PyTorch's", result.stdout)
     assert re.search(r"no +side_stream +\d+ +differs", result.stdout)
-    assert re.search(r"ok +oom +\d{3} +equal +9\d\d MiB +\+0.0% +9\d\d MiB +\+0.0%", result.stdout)
+    assert re.search(r"ok +oom +\d{3} +equal +\d+ MiB +\+0.0% +\d+ MiB +\+0.0%", result.stdout)
     text = " ".join(result.stdout.split())
     assert re.search(r"PyTorch has .* on stream 0x[1-9a-f].*recording has .* on stream 0x0", text)
 

@@ -8,6 +8,7 @@ import os
 import re
 
 import pytest
+from manual import saved_as
 from support import report, warnings
 
 pytestmark = [
@@ -76,18 +77,16 @@ def test_a_checkpoints_context_loads_in_another_process(job, how):
 
 
 def test_a_recipe_gets_the_replacements_and_nemo_run_sets_their_arguments(job):
+    (job.folder / "recipe.py").write_text(saved_as("recipe.py"))
     result = write(
         job,
         """
         import fiddle, nemo_run as run
-        from memgauge.compat.nemo import replace_callbacks
-        from nemo.collections import llm
         from nemo.lightning.pytorch.callbacks import MemoryMonitor
-        from nemo.lightning.run.plugins import MemoryProfilePlugin
         from nemo_run.cli.cli_parser import parse_cli_args
-        recipe = llm.llama3_8b.pretrain_recipe(performance_mode=True)
+        from recipe import recipe, replace_callbacks
+        tell(sum("memgauge" in it.__fn_or_cls__.__module__ for it in recipe.trainer.callbacks))
         recipe.trainer.callbacks.append(run.Config(MemoryMonitor))
-        MemoryProfilePlugin(dir="mem").setup(recipe, None)
         callbacks = replace_callbacks(recipe).trainer.callbacks
         ours = {it.__fn_or_cls__.__name__: place for place, it in enumerate(callbacks)
                 if it.__fn_or_cls__.__module__ == "memgauge.compat.nemo"}
@@ -96,14 +95,14 @@ def test_a_recipe_gets_the_replacements_and_nemo_run_sets_their_arguments(job):
             "MemoryMonitor": ["dist_aggregate_batch_interval=4", "memory_keys={'num_ooms':'n'}"],
             "MemoryProfileCallback": ["dir=other", "warn_cycles=False", "ranks=[0,3]"],
         }
-        words = [f"trainer.callbacks[{ours[name]}].{it}" for name in changes for it in changes[name]]
+        words = [f"trainer.callbacks[{ours[key]}].{it}" for key in changes for it in changes[key]]
         callbacks = parse_cli_args(recipe, words).trainer.callbacks
         for name in changes:
             built = vars(fiddle.build(callbacks[ours[name]]))
             tell(*(it for key, it in built.items() if key[0] != "_"))
     """,
     ).python(env=OFFLINE)
-    assert results(result) == [[9, 100, 0], [{"num_ooms": "n"}, 4], ["other", False, [0, 3]]]
+    assert results(result) == [[2], [9, 100, 0], [{"num_ooms": "n"}, 4], ["other", False, [0, 3]]]
 
 
 @pytest.mark.parametrize(
@@ -129,12 +128,13 @@ def test_cosmos_collects_on_schedule_and_logs_the_notice(job, variable, package)
             def training_step(self, batch, iteration):
                 automatic.append(gc.isenabled())
                 return {{}}, self.weight @ batch["row"]
-        unused = dict.fromkeys(["model", "optimizer", "scheduler", "dataloader_train", "dataloader_val"])
+        unused = dict.fromkeys("model optimizer scheduler dataloader_train dataloader_val".split())
         settings = config.Config(**unused)
         settings.job.project, settings.job.group, settings.job.name = "a", "b", "c"
         settings.trainer.max_iter, settings.trainer.run_validation = 6, False
         callback = lazy_config.LazyCall(ManualGarbageCollection)(every_n=3, warm_up=1)
-        settings.trainer.callbacks = lazy_config.LazyDict({{"gc": callback}}, flags={{"allow_objects": True}})
+        flags = {{"allow_objects": True}}
+        settings.trainer.callbacks = lazy_config.LazyDict({{"gc": callback}}, flags=flags)
         settings.freeze()
         settings.trainer.type(settings).train(Model(), [{{"row": torch.ones(64)}}] * 9, None)
         tell(*automatic, gc.isenabled())
@@ -189,7 +189,8 @@ def test_mindspeeds_own_arguments_give_the_snapshot_and_the_line_of_its_profiler
             os.mkdir(folder := module.__name__)
             settings = {"enable": True, "start_step": 2, "end_step": 4, "save_path": folder,
                         "dump_ranks": [3], "stacks": "python", "mem_info": True}
-            module.memory_profiler.reset(tools_args.ToolsArguments(memory_profile=settings).memory_profile)
+            tools = tools_args.ToolsArguments(memory_profile=settings)
+            module.memory_profiler.reset(tools.memory_profile)
             for size in range(1, 6):
                 module.memory_profiler.step()
                 torch.empty(size << 20, dtype=torch.uint8, device="cuda")

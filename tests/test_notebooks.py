@@ -6,6 +6,7 @@ import re
 
 import pytest
 from jupyter_client.manager import start_new_kernel
+from manual import blocks
 from support import MiB, cli, inspect, report
 from viewing import serving
 
@@ -65,3 +66,9 @@ def test_a_cell_that_fails_gets_its_error_and_its_report(notebook):
 def test_a_bad_option_runs_nothing(notebook, line):
     _, shown = notebook[1](f"%%memgauge {line}\nprint('ran')")
     assert "write %%memgauge [--out DIR] [VARIABLE]" in shown["stream"]["text"]
+
+
+def test_the_cells_of_the_manual_run(notebook):
+    results = [notebook[1](cell)[1] for cell in blocks("ipython")]
+    assert not any("error" in shown for shown in results)
+    assert "float32 [4096, 4096]" in results[-1]["execute_result"]["data"]["text/plain"]

@@ -2,6 +2,7 @@
 
 import re
 
+from manual import saved_as
 from support import BIN, execute
 
 TESTS = """
@@ -45,9 +46,10 @@ def test_bad_size():
 
 def test_a_marked_test_runs_on_a_simulated_gpu_and_keeps_its_own_outcome(tmp_path):
     (tmp_path / "test_it.py").write_text(TESTS)
+    (tmp_path / "test_memory.py").write_text(saved_as("test_memory.py"))
     (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = gpu\naddopts = -m 'not gpu'")
     result = execute([BIN / "pytest", "-v", "-rs", "--strict-markers", "-m", ""], cwd=tmp_path)
-    outcomes = dict(re.findall(r"^test_it.py::(.*) (PASSED|FAILED|SKIPPED)", result.stdout, re.M))
+    outcomes = dict(re.findall(r"^test_\w+.py::(.*) (PASSED|FAILED|SKIPPED)", result.stdout, re.M))
     assert outcomes == {
         "test_copies[one copy]": "PASSED",
         "test_copies[two::copies]": "FAILED",
@@ -56,6 +58,7 @@ def test_a_marked_test_runs_on_a_simulated_gpu_and_keeps_its_own_outcome(tmp_pat
         "TestOutcomes::test_skips": "SKIPPED",
         "TestOutcomes::test_uses_no_gpu": "FAILED",
         "test_bad_size": "FAILED",
+        "test_attention_keeps_no_matrix_of_scores": "PASSED",
     }, result.stdout
     expected = ["peaked at 300 MiB", r"200 MiB .*test_it.py:18 +kept =", r"assert \(1 \+ 1\) == 3"]
     for pattern in [*expected, "not today", "put nothing on the simulated GPU", "max_peak: .*lots"]:

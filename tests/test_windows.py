@@ -170,4 +170,4 @@ def test_dumps_and_captures_are_written_when_no_path_can_be_made(job):
             assert session.dump().is_file()
     """).run()
     assert (warnings(result), job.report()["outcome"]) == ([], "finished")
-    assert len(list(job.folder.glob("*/*.pickle"))) == 3
+    assert len(list(job.folder.rglob("*.pickle"))) == 3

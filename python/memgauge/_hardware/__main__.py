@@ -17,4 +17,5 @@ torch.cuda.set_device(rank)
 torch.cuda.memory._record_memory_history(context="alloc", stacks="python")
 getattr(jobs, name)()
 os.makedirs(folder, exist_ok=True)
-torch.cuda.memory._dump_snapshot(os.path.join(folder, f"rank{rank}.pickle"))
+path = os.path.join(folder, f"rank{rank}.pickle")
+torch.cuda.memory._dump_snapshot(path)  # type: ignore[no-untyped-call]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -107,7 +108,7 @@ def side_stream() -> None:
 
 def cuda_graph() -> None:
     model, batch = _perceptron(), torch.randn(8192, 1024, device="cuda")
-    graphed = torch.cuda.make_graphed_callables(model, (batch,))
+    graphed: Any = torch.cuda.make_graphed_callables(model, (batch,))
     _train(model, lambda: graphed(batch).mean())
 
 

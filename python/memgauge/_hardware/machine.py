@@ -85,16 +85,20 @@ def main(path: str) -> None:
         theirs.submit(_record_with_pytorch).result()
         after = _take_turns(timers)
     # Two like processes differ a little in speed, so that difference is divided out.
+    step = statistics.median(turn["step_us"] for turn in after)
     for name in timers:
-        machine[name] = round(1e6 * after[name] * before["step_us"] / before[name])
+        machine[name] = round(1e6 * step * _ratio(after, name) / _ratio(before, name))
     with open(path, "w") as file:
         json.dump(machine, file)
 
 
-def _take_turns(timers: dict[str, Callable[[], float]]) -> dict[str, float]:
-    """The median time of each. They alternate, as the speed of a machine drifts."""
-    turns = [{name: timer() for name, timer in timers.items()} for _ in range(_TURNS)]
-    return {name: statistics.median(turn[name] for turn in turns) for name in timers}
+def _take_turns(timers: dict[str, Callable[[], float]]) -> list[dict[str, float]]:
+    """They alternate, as the speed of a machine drifts."""
+    return [{name: timer() for name, timer in timers.items()} for _ in range(_TURNS)]
+
+
+def _ratio(turns: list[dict[str, float]], name: str) -> float:
+    return statistics.median(turn[name] / turn["step_us"] for turn in turns)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""A replacement for Cosmos's manual garbage collection. `docs/moving.md` lists the differences."""
+"""A replacement for Cosmos's manual garbage collection.
+
+`docs/replacing-other-tools.md` lists the differences.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""A replacement for MindSpeed-MM's memory profiler. `docs/moving.md` lists the differences."""
+"""A replacement for MindSpeed-MM's memory profiler.
+
+`docs/replacing-other-tools.md` lists the differences.
+"""
 
 from __future__ import annotations
 

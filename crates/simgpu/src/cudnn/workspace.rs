@@ -1,4 +1,4 @@
-//! Estimates of the workspace that cuDNN asks for. `docs/fidelity.md` has the public measurements
+//! Estimates of the workspace that cuDNN asks for. `docs/dry-run-accuracy.md` has the public measurements
 //! that they rest on.
 
 use crate::estimates::HEADER_BYTES;

@@ -1,6 +1,6 @@
 """Replacements for NeMo's memory and garbage-collection callbacks.
 
-`docs/moving.md` lists the differences.
+`docs/replacing-other-tools.md` lists the differences.
 """
 
 from memgauge.compat.nemo._collection import GarbageCollectionCallback
