@@ -9,7 +9,7 @@ SECONDS ?= 600
 PROFILE ?= release
 BENCHMARKS ?= read_snapshot scale many_ranks tune record_cpu record_cuda step gc_pause gc_ranks view live dry_run
 
-.PHONY: site test-hardware demo test test-rust lint lint-rust lint-rest install wheel bench fuzz soak stress test-healthy test-cures test-frameworks test-pythons fidelity lock clean
+.PHONY: site test-gpu test-hardware demo test test-rust lint lint-rust lint-rest install wheel bench fuzz soak stress test-healthy test-cures test-frameworks test-pythons fidelity lock clean
 
 demo: install
 	$(BIN)/memgauge run examples/train.py
@@ -68,6 +68,10 @@ test-healthy: install
 
 test-cures: install
 	MEMGAUGE_ALL_CURES=1 $(BIN)/pytest -n 2 -rP tests/test_advise.py tests/test_fit.py
+
+# Needs a real GPU.
+test-gpu: install
+	MEMGAUGE_REAL_GPU=1 $(BIN)/pytest
 
 test-hardware: install
 	MEMGAUGE_ALL_HARDWARE_JOBS=1 $(BIN)/pytest tests/test_hardware.py

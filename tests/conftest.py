@@ -111,7 +111,7 @@ def gpu(device):
 
 def pytest_collection_modifyitems(config, items):
     """Keeps the tests for a GPU out of a run without one, and all others out of `test_on_a_gpu`."""
-    if os.environ.get("MEMGAUGE_SIMGPU"):
+    if os.environ.get("MEMGAUGE_SIMGPU") or os.environ.get("MEMGAUGE_REAL_GPU"):
         items[:] = [it for it in items if "device" in it.fixturenames]
     else:
         items[:] = [it for it in items if "gpu" not in it.fixturenames]

@@ -15,9 +15,9 @@ from support import environment, eventually
 class Terminal:
     """Runs a command in a terminal of 120 by 30, and gives the rows of its latest frame."""
 
-    def __init__(self, *command):
+    def __init__(self, *command, width=120):
         self.fd, child = pty.openpty()
-        fcntl.ioctl(child, termios.TIOCSWINSZ, struct.pack("4H", 30, 120, 0, 0))
+        fcntl.ioctl(child, termios.TIOCSWINSZ, struct.pack("4H", 30, width, 0, 0))
         self.settings, self.output = termios.tcgetattr(self.fd), ""
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), child)
         self.process = subprocess.Popen(

@@ -77,7 +77,7 @@ def test_one_of_several_runs_must_be_named(tmp_path, name):
     assert f"holds 2 runs; name one, such as {archive}/a" in cli("report", archive).stderr
     difference = cli("diff", "--json", archive / "a", archive / "b/x.pickle").stdout
     assert json.loads(difference)["delta_bytes"] == 10 * MiB
-    assert "holds no snapshot or capture" in cli("report", archive / "c").stderr
+    assert "holds no snapshot or capture under this path" in cli("report", archive / "c").stderr
 
 
 @BOTH

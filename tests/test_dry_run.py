@@ -37,12 +37,12 @@ def test_llama_3_8b_fits_an_h100_at_2048_tokens_and_not_at_8192(job):
 def test_the_overhead_counts_against_the_capacity_and_is_shown_apart(job):
     job.write("kept = spike(3000, 'cuda')")
     result = job.dry_run("--capacity=4GiB")
-    assert "600 MiB  allowed for the CUDA context" in result.stdout
+    assert "768 MiB  allowed for the CUDA context" in result.stdout
     assert f"This holds for torch {torch.__version__.split('+')[0]}." in result.stdout
     assert "between" not in result.stdout
     assert job.gpu()["fit"] == {
         "fits": True,
-        "overhead_bytes": 600 * MiB,
+        "overhead_bytes": 768 * MiB,
         "spare_bytes": 496 * MiB,
         **dict.fromkeys(("needed_bytes", "min_needed_bytes", "max_needed_bytes"), 3600 * MiB),
         "torch_version": torch.__version__,

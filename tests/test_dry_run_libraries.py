@@ -25,23 +25,23 @@ def test_a_convolution_takes_copies_of_what_it_must_convert(job):
         torch.backends.cudnn.allow_tf32 = False
         print([*found, workspace(torch.float)])
     """).dry_run()
-    assert result.stdout.startswith("['xwy', '', 'xw', '']\n")
+    assert result.stdout.startswith("['xwy', '', 'xwy', '']\n")
 
 
 @pytest.mark.parametrize(
     ("capacity", "fits", "words"),
     [
-        (2000, True, "It fits"),
-        (1400, None, "cannot tell whether it fits"),
-        (1000, False, "It does not fit"),
+        (2150, True, "It fits"),
+        (1550, None, "cannot tell whether it fits"),
+        (1150, False, "It does not fit"),
     ],
 )
 def test_there_is_no_verdict_if_the_capacity_is_inside_the_range(job, capacity, fits, words):
     result = job.write(CONVOLUTION).dry_run(f"--capacity={capacity}MiB", code=int(fits is False))
     fit = job.gpu()["fit"]
     assert (fit["fits"], words in result.stdout) == (fits, True)
-    assert fit["min_needed_bytes"] == pytest.approx((600 + 512) * MiB, abs=8 * MiB)
-    assert fit["max_needed_bytes"] == pytest.approx((600 + 1024) * MiB, abs=8 * MiB)
+    assert fit["min_needed_bytes"] == pytest.approx((768 + 512) * MiB, abs=8 * MiB)
+    assert fit["max_needed_bytes"] == pytest.approx((768 + 1024) * MiB, abs=8 * MiB)
     assert "the workspace of cuDNN's convolutions is an estimate" in " ".join(result.stdout.split())
     assert cli("check", job.out).returncode == int(not fits)
 
@@ -145,3 +145,18 @@ def test_a_job_can_load_the_runtime_by_its_name_in_a_toolkit(job):
         spike(3, "cuda")
     """).dry_run()
     assert job.gpu()["peak_requested_bytes"] == 3 << 20
+
+
+@pytest.mark.parametrize("shares_blocks", [True, False])
+def test_frees_that_would_wait_on_a_real_gpu_are_mentioned(job, shares_blocks):
+    job.write(f"""
+        stream = torch.cuda.Stream()
+        for _ in range(3):
+            for _ in range(4):
+                block = spike(100, "cuda")
+                {"block.record_stream(stream)" * shares_blocks}
+                del block
+            update()
+    """).dry_run()
+    notes = " ".join(job.report()["notes"])
+    assert ("400 MiB is freed while another stream may still use it" in notes) == shares_blocks

@@ -85,7 +85,7 @@ def test_the_allowance_for_nccl_follows_the_groups_and_operations_in_use(job):
     dist.all_to_all_single(torch.empty_like(x), x), note()
     say(*steps)
     """).dry_run("--world-size=8", "--rank=0")
-    assert said(result) == {0: [600, 1520, 1520 + 544, 1520 + 544 + 7 * 448]}
+    assert said(result) == {0: [768, 1520, 1520 + 544, 1520 + 544 + 7 * 448]}
     assert job.gpu()["fit"]["overhead_bytes"] == 5200 * MiB
 
 

@@ -32,7 +32,7 @@ def test_a_recorder_that_loses_streams_is_caught_where_it_matters(tmp_path):
     result = doctor(tmp_path, "--hardware=side_stream,oom", fault="streams")
     assert result.returncode == 1, result.stderr
     assert "2 x NVIDIA H100 80GB HBM3 (simulated), torch" in result.stdout
-    assert re.search(r"CUDA context +600 MiB +a dry run assumes 600 MiB", result.stdout)
+    assert re.search(r"CUDA context +768 MiB +a dry run assumes 768 MiB", result.stdout)
     assert re.search(r"ms +[-+][\d.]+% with memgauge, [-+][\d.]+% with PyTorch's", result.stdout)
     assert re.search(r"no +side_stream +\d+ +differs", result.stdout)
     assert re.search(r"ok +oom +\d{3} +equal +\d+ MiB +\+0.0% +\d+ MiB +\+0.0%", result.stdout)

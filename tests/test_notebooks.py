@@ -72,3 +72,14 @@ def test_the_cells_of_the_manual_run(notebook):
     results = [notebook[1](cell)[1] for cell in blocks("ipython")]
     assert not any("error" in shown for shown in results)
     assert "float32 [4096, 4096]" in results[-1]["execute_result"]["data"]["text/plain"]
+
+
+def test_a_leak_is_kept_by_a_variable_of_the_notebook_and_earlier_cells_are_not_mentioned(notebook):
+    loop = "for _ in range(12):\n    history.append(torch.empty(1 << 20)), optimizer.step()"
+    notebook[1]("history, optimizer = [], torch.optim.SGD([torch.zeros(1, requires_grad=True)])")
+    notebook[1]("%%memgauge\ntorch.ones(1)")
+    text = " ".join(
+        notebook[1](f"%%memgauge\n{loop}")[1]["display_data"]["data"]["text/plain"].split()
+    )
+    assert "`history`, a list in the notebook" in text
+    assert "earlier run" not in text

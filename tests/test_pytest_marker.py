@@ -38,6 +38,16 @@ class TestOutcomes:
     def test_uses_no_gpu(self):
         pass
 
+@pytest.mark.memory_budget("50MiB")
+@pytest.mark.xfail(strict=True)
+def test_known_to_be_over(weights):
+    pass
+
+@pytest.mark.memory_budget("1GiB")
+@pytest.mark.parametrize("device", [])
+def test_no_devices(device):
+    pass
+
 @pytest.mark.memory_budget("lots")
 def test_bad_size():
     pass
@@ -49,7 +59,9 @@ def test_a_marked_test_runs_on_a_simulated_gpu_and_keeps_its_own_outcome(tmp_pat
     (tmp_path / "test_memory.py").write_text(saved_as("test_memory.py"))
     (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = gpu\naddopts = -m 'not gpu'")
     result = execute([BIN / "pytest", "-v", "-rs", "--strict-markers", "-m", ""], cwd=tmp_path)
-    outcomes = dict(re.findall(r"^test_\w+.py::(.*) (PASSED|FAILED|SKIPPED)", result.stdout, re.M))
+    outcomes = dict(
+        re.findall(r"^test_\w+.py::(.*) (PASSED|FAILED|SKIPPED|XFAIL)", result.stdout, re.M)
+    )
     assert outcomes == {
         "test_copies[one copy]": "PASSED",
         "test_copies[two::copies]": "FAILED",
@@ -57,9 +69,17 @@ def test_a_marked_test_runs_on_a_simulated_gpu_and_keeps_its_own_outcome(tmp_pat
         "TestOutcomes::test_fails": "FAILED",
         "TestOutcomes::test_skips": "SKIPPED",
         "TestOutcomes::test_uses_no_gpu": "FAILED",
+        "test_known_to_be_over": "XFAIL",
+        "test_no_devices[NOTSET]": "FAILED",
         "test_bad_size": "FAILED",
         "test_attention_keeps_no_matrix_of_scores": "PASSED",
     }, result.stdout
     expected = ["peaked at 300 MiB", r"200 MiB .*test_it.py:18 +kept =", r"assert \(1 \+ 1\) == 3"]
-    for pattern in [*expected, "not today", "put nothing on the simulated GPU", "max_peak: .*lots"]:
+    for pattern in [
+        *expected,
+        "not today",
+        "the same parameters",
+        "put nothing on the simulated GPU",
+        "max_peak: .*lots",
+    ]:
         assert re.search(pattern, result.stdout), (pattern, result.stdout)

@@ -107,3 +107,15 @@ def test_a_capture_is_followed_through_its_stretches_and_past_its_size_cap(tmp_p
         assert "truncated" in [finding["kind"] for finding in report(tmp_path)["findings"]]
     finally:
         terminal.process.kill()
+
+
+def test_a_narrow_terminal_loses_columns_and_no_words(job):
+    job.write("kept = []\nfor _ in range(12): kept.append(spike(100)), update()\n1 / 0").run(code=1)
+    terminal = Terminal(MEMGAUGE, "top", job.out, width=70)
+    try:
+        terminal.shows(r"failed\n(?s:.*)leaks\s+100\s+MiB\s+a\s+step(?s:.*)holds")
+        rows = terminal.rows()
+        assert max(map(len, rows)) <= 70
+        assert "reserved" not in "".join(rows)
+    finally:
+        terminal.process.kill()

@@ -42,7 +42,9 @@ def test_a_click_on_a_bar_shows_that_block(runs, page):
         card = page.locator("#block")
         expect(card).to_contain_text(f"{block['bytes']:,} bytes")
         expect(card).to_contain_text("float32 [5120, 32000]")
-        expect(card).to_contain_text(re.compile(r"Freed(at|before) job.py:\d+.*Lifetime\d+ events"))
+        expect(card).to_contain_text(
+            re.compile(r"Freed(before the allocation )?at job.py:\d+.*Lifetime\d+ events")
+        )
         expect(card.locator("ol.own li").first).to_contain_text(f"job.py:{block['site']['line']}")
         line = (runs / "job.py").read_text().splitlines()[block["site"]["line"] - 1]
         expect(card.locator(".source .own")).to_contain_text(line.strip())

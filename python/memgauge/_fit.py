@@ -15,7 +15,7 @@ from typing import IO
 
 from memgauge import _arguments
 from memgauge._answers import FitSearch
-from memgauge._load import Trace, build, load
+from memgauge._load import Trace, build, captures_in, load
 
 Word = str | os.PathLike[str] | int | float
 
@@ -60,9 +60,9 @@ def dry_run(
         "max-time": max_time,
         "out": (captures := os.path.expanduser(folder.name if out is None else out)),
     }
-    earlier = _captures(captures)
+    earlier = captures_in(captures)
     output = _run(["dry-run", *_words(options, allow_write, job, args)], subprocess.DEVNULL)
-    trace = load(*new) if (new := sorted(_captures(captures) - earlier)) else None
+    trace = load(*new) if (new := sorted(captures_in(captures) - earlier)) else None
     if trace is None or not any(device.simulated for device in trace.devices):
         folder.cleanup()
         raise DryRunError(f"the dry run gave no verdict:\n{output}")
@@ -157,11 +157,6 @@ def _words(
     else:
         target = ["--", *job]
     return [*flags, *map(str, (*target, *args))]
-
-
-def _captures(folder: str) -> set[str]:
-    names = os.listdir(folder) if os.path.isdir(folder) else []
-    return {os.path.join(folder, name) for name in names if name.endswith(".memgauge")}
 
 
 def _run(arguments: list[str], stdout: int | IO[bytes]) -> str:

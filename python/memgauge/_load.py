@@ -123,6 +123,11 @@ def load(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Trace:
     return trace
 
 
+def captures_in(folder: str | os.PathLike[str]) -> set[str]:
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    return {os.path.join(folder, name) for name in names if name.endswith(".memgauge")}
+
+
 def _answer(kind: type[_A], data: str, text: str) -> _A:
     answer: _A = build(kind, {**json.loads(data), "_text": text.rstrip()})
     return answer

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from memgauge import _arguments
 from memgauge._guard import catch_errors
-from memgauge._load import load
+from memgauge._load import captures_in, load
 from memgauge._session import Session
 
 
@@ -49,13 +49,14 @@ def _record_cell(shell: Any, options: argparse.Namespace, cell: str) -> object:
     statements, last_expression = _compile(shell, cell)
     # The cell may change the working folder.
     out = _arguments.folder("--out", options.out)
+    earlier = captures_in(out)
     try:
         with Session(out):
             exec(statements, shell.user_global_ns, shell.user_ns)
             return last_expression and eval(last_expression, shell.user_global_ns, shell.user_ns)
     finally:
         with catch_errors("show the cell's report"):
-            trace = load(out)
+            trace = load(*sorted(captures_in(out) - earlier) or [out])
             if options.variable:
                 shell.user_ns[options.variable] = trace
             importlib.import_module("IPython.display").display(trace)

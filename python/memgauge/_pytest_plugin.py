@@ -10,15 +10,23 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
+
+if TYPE_CHECKING:
+    from memgauge._load import Trace
 
 _MARKER = "memory_budget"
 _RESULTS = "--memgauge-results"
 
 # A test runs to its end, however many steps it takes.
 _ALL_STEPS = 1 << 62
+
+_SAME_PARAMETERS = (
+    "the test must have the same parameters with and without a GPU; "
+    'list "cuda" always, and leave it out with skipif'
+)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -54,6 +62,10 @@ class _ResultWriter:
         outcome, text = str(report.outcome), report.longreprtext
         if report.skipped and hasattr(report, "wasxfail"):
             outcome, text = "xfailed", report.wasxfail
+        elif report.failed and text.startswith(("[XPASS(strict)]", "Unexpected success")):
+            outcome = "had_to_fail"
+        elif hasattr(report, "wasxfail"):
+            outcome, text = "may_fail", report.wasxfail
         elif isinstance(report.longrepr, tuple):
             text = report.longrepr[2].removeprefix("Skipped: ")
         if report.when == "call" or not report.passed:
@@ -70,7 +82,13 @@ class _BudgetedTest(pytest.Item):
 
     def iter_markers_with_node(self, name: str | None = None) -> Iterator[Any]:
         found = self._test.iter_markers_with_node(name)
-        return (it for it in found if it[1].name not in ("skipif", "xfail"))
+        # A test with no parameters must not pass for one that has kept its budget.
+        ignored = ("skipif", "xfail", "skip") if self._has_no_parameters() else ("skipif", "xfail")
+        return (it for it in found if it[1].name not in ignored)
+
+    def _has_no_parameters(self) -> bool:
+        reasons = (it.kwargs.get("reason", "") for it in self._test.iter_markers("skip"))
+        return any(it.startswith("got empty parameter set") for it in reasons)
 
     def reportinfo(self) -> tuple[os.PathLike[str] | str, int | None, str]:
         return self._test.reportinfo()
@@ -91,33 +109,52 @@ class _BudgetedTest(pytest.Item):
         **options: Any,
     ) -> None:
         from memgauge import _arguments
-        from memgauge._fit import DryRunError, dry_run
 
         limits = {"max_peak": max_peak, "max_reserved": max_reserved}
         if all(_arguments.optional_size(*limit) is None for limit in limits.items()):
             raise TypeError(f'a size is needed, as in {_MARKER}("2GiB")')
-        with tempfile.NamedTemporaryFile("r", prefix="memgauge-") as results:
-            gpu = gpu or (None if "like" in options else "h100")
-            trace, problem = None, "the test did not run to its end on the simulated GPU"
-            try:
-                command = self._command(results.name)
-                trace = dry_run(
-                    command, gpu=gpu, steps=_ALL_STEPS, allow_write=[results.name], **options
-                )
-            except DryRunError as error:
-                problem = f"the test put nothing on the simulated GPU, or could not start; {error}"
-            outcomes = dict(map(json.loads, results))
+        if self._has_no_parameters():
+            raise ValueError(_SAME_PARAMETERS)
+        gpu = gpu or (None if "like" in options else "h100")
+        trace, problem, outcomes = self._dry_run({"gpu": gpu, **options})
         if "failed" in outcomes:
-            pytest.fail(f"{outcomes['failed']}\n\n{trace or ''}", pytrace=False)
+            ran_out = trace and any(device.ooms for device in trace.devices)
+            pytest.fail(f"{outcomes['failed']}\n\n{trace if ran_out else ''}", pytrace=False)
         if "xfailed" in outcomes:
             pytest.xfail(outcomes["xfailed"])
         if "skipped" in outcomes:
             pytest.skip(outcomes["skipped"])
-        if not (trace and outcomes):
-            pytest.fail(problem, pytrace=False)
-        if not (check := trace.check(max_peak=max_peak, max_reserved=max_reserved)):
-            missed = " ".join(it.message for it in check.checks if not it.passed)
-            pytest.fail(f"{missed}\n\n{trace}", pytrace=False)
+        if not outcomes:
+            raise ValueError(_SAME_PARAMETERS if "ERROR: not found" in problem else problem)
+        if not trace:
+            raise ValueError("the test put nothing on the simulated GPU")
+        checks = trace.check(max_peak=max_peak, max_reserved=max_reserved).checks
+        # pytest's own exit code is among the checks, and is 1 if the test had to fail.
+        is_expected = "had_to_fail" in outcomes
+        missed = [
+            it.message
+            for it in checks
+            if not it.passed and not (is_expected and it.name == "completed")
+        ]
+        if missed and (is_expected or "may_fail" in outcomes):
+            pytest.xfail(" ".join(missed))
+        if missed:
+            pytest.fail(f"{' '.join(missed)}\n\n{trace.peak()}", pytrace=False)
+        if is_expected:
+            pytest.fail(outcomes["had_to_fail"], pytrace=False)
+
+    def _dry_run(self, options: dict[str, Any]) -> tuple[Trace | None, str, dict[str, str]]:
+        """Returns the trace, why there may be none, and the text of each of the test's outcomes."""
+        from memgauge._fit import DryRunError, dry_run
+
+        trace, problem = None, "the test did not run to its end on the simulated GPU"
+        with tempfile.NamedTemporaryFile("r", prefix="memgauge-") as results:
+            try:
+                command = self._command(results.name)
+                trace = dry_run(command, steps=_ALL_STEPS, allow_write=[results.name], **options)
+            except DryRunError as error:
+                problem = str(error)
+            return trace, problem, dict(map(json.loads, results))
 
     def _command(self, results: str) -> list[str]:
         config, (_, separator, name) = self.config, self.nodeid.partition("::")

@@ -45,7 +45,7 @@ pub fn run(options: &Options) -> Result<u8> {
         if top.live.ranks().is_empty() {
             return Ok(report_nothing(selection));
         }
-        return print(&top.text(ROWS_WHEN_PRINTED)).map(|()| 0);
+        return print(&top.text(ROWS_WHEN_PRINTED, None)).map(|()| 0);
     }
     if !selection.may_appear() && !selection.paths().flat_map(Path::ancestors).any(Path::is_file) {
         return Ok(report_nothing(selection));
@@ -108,7 +108,7 @@ impl Top<'_> {
         }
     }
 
-    fn text(&self, rows: usize) -> String {
+    fn text(&self, rows: usize, width: Option<usize>) -> String {
         let (ranks, selected) = (self.live.ranks(), self.selected());
         let Some((path, _)) = ranks.get(selected) else {
             return format!(
@@ -116,7 +116,13 @@ impl Top<'_> {
                 text::clean(&self.path.to_string_lossy())
             );
         };
-        text::top(&Screen { ranks: &ranks, selected, examined: self.live.examined(path), rows })
+        text::top(&Screen {
+            ranks: &ranks,
+            selected,
+            examined: self.live.examined(path),
+            rows,
+            width,
+        })
     }
 
     /// Returns false for a key that ends the command.
@@ -137,9 +143,11 @@ impl Top<'_> {
     }
 
     fn draw(&self) -> Result<()> {
-        let height = usize::from(terminal::size()?.1).max(2);
+        let (width, height) = terminal::size()?;
+        // A terminal that does not know its size says 0.
+        let (width, height) = (Some(width.into()).filter(|&it| it > 0), usize::from(height).max(2));
         // The ranks get up to a third of the screen, and the selected one's details the rest.
-        let text = self.text(height / 3);
+        let text = self.text(height / 3, width);
         let lines = text.lines().chain(std::iter::repeat("")).take(height - 1).chain([KEYS]);
         let mut frame = Vec::new();
         for (row, line) in (0..).zip(lines) {
@@ -155,7 +163,7 @@ impl Top<'_> {
             } else {
                 line.to_owned()
             };
-            frame.extend(line.as_bytes());
+            frame.extend(console::truncate_str(&line, width.unwrap_or(usize::MAX), "…").as_bytes());
         }
         let mut out = std::io::stdout().lock();
         Ok(out.write_all(&frame).and_then(|()| out.flush())?)

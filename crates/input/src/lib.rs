@@ -42,7 +42,9 @@ pub enum Problem {
     #[error("the folder holds no snapshot or capture; try {}", .0.display())]
     Above(PathBuf),
     /// The archive, or the folder in it, holds no snapshot or capture.
-    #[error("the archive holds no snapshot or capture there")]
+    #[error(
+        "the archive holds no snapshot or capture under this path (links and archives in it are not read)"
+    )]
     EmptyArchive,
     /// The archive has runs in several folders.
     #[error("the archive holds {count} runs; name one, such as {}", first.display())]

@@ -1,15 +1,18 @@
 //! The paths that a dry run may really write to.
 
+use std::fs::{File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
 /// A list of paths that exist and contain no symlinks. On drop, the folders that it created are
-/// removed if they are still empty.
+/// removed if they are still empty, and no other dry run is using them.
 #[derive(Debug, Default)]
 pub struct Writable {
     paths: Vec<PathBuf>,
     /// The folders that [`Self::add`] created. Each comes after its parent.
     created: Vec<PathBuf>,
+    /// A shared lock on each folder, which keeps another dry run from removing it.
+    locks: Vec<File>,
 }
 
 impl Writable {
@@ -22,6 +25,8 @@ impl Writable {
             self.created.extend(missing.into_iter().rev().map(Path::to_owned));
             std::fs::create_dir_all(&path)?;
         }
+        let folder = path.is_dir().then(|| File::open(&path).ok()).flatten();
+        self.locks.extend(folder.filter(|folder| folder.try_lock_shared().is_ok()));
         self.paths.push(path.canonicalize()?);
         Ok(())
     }
@@ -33,7 +38,13 @@ impl Writable {
 
 impl Drop for Writable {
     fn drop(&mut self) {
-        self.created.iter().rev().for_each(|folder| _ = std::fs::remove_dir(folder));
+        self.locks.clear();
+        for folder in self.created.iter().rev() {
+            let file = File::open(folder);
+            if !matches!(file.as_ref().map(File::try_lock), Ok(Err(TryLockError::WouldBlock))) {
+                _ = std::fs::remove_dir(folder);
+            }
+        }
     }
 }
 
@@ -72,4 +83,20 @@ pub fn model_caches() -> Vec<PathBuf> {
     let working = std::env::current_dir().unwrap_or_default();
     let holds_working = |it: &PathBuf| it.canonicalize().is_ok_and(|it| working.starts_with(it));
     caches.into_iter().flatten().filter(|it| !holds_working(it)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_folder_stays_while_another_dry_run_uses_it() {
+        let home = tempfile::tempdir().unwrap();
+        let [shared, own] = ["cache/shared", "cache/own"].map(|it| home.path().join(it));
+        let [mut first, mut second] = [Writable::default(), Writable::default()];
+        [&shared, &own].iter().for_each(|path| first.add(path).unwrap());
+        second.add(&shared).unwrap();
+        drop(first);
+        assert_eq!((shared.exists(), own.exists()), (true, false));
+    }
 }

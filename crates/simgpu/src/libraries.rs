@@ -51,6 +51,16 @@ macro_rules! dot_products {
 
 dot_products! { cublasSdot_v2 4 cublasDdot_v2 8 cublasCdotc_v2 8 cublasCdotu_v2 8 cublasZdotc_v2 16 cublasZdotu_v2 16 }
 
+/// cuFFT has kernels for the prime factors up to 127.
+fn has_large_prime_factor(mut len: u64) -> bool {
+    for factor in 2..=127 {
+        while len > 1 && len.is_multiple_of(factor) {
+            len /= factor;
+        }
+    }
+    len > 1
+}
+
 entry_points! {
     fn cublasDotEx(
         _: usize, _: c_int, _: usize, _: c_int, _: c_int, _: usize, _: c_int, _: c_int, result: u64, kind: c_int,
@@ -82,12 +92,15 @@ entry_points! {
         out.put((new_handle() >> 3) as c_int & c_int::MAX)
     }
 
-    /// A short transform needs no workspace, and a long one about as much as its data.
+    /// A short transform needs no workspace, and a long one about as much as its data. A length with
+    /// a large prime factor takes Bluestein's algorithm, which needs up to eight times as much.
     fn cufftXtMakePlanMany(
         _: c_int, dimensions: u32, sizes: In, _: usize, _: i64, _: i64, _: c_int, _: usize, _: i64, _: i64,
         result_type: c_int, batch: u64, workspace: Out<u64>,
     ) {
-        let elements = sizes.read::<u64>(dimensions as usize).iter().product::<u64>() * batch;
+        let sizes = sizes.read::<u64>(dimensions as usize);
+        let copies = if sizes.iter().copied().any(has_large_prime_factor) { 8 } else { 1 };
+        let elements = copies * sizes.iter().product::<u64>() * batch;
         estimates::add("fft", 0, 0, elements * solver::item_bytes(result_type));
         workspace.put(0)
     }

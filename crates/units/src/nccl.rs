@@ -1,14 +1,17 @@
-//! An estimate of the device memory that NCCL takes for its buffers. `docs/dry-run.md` has the
-//! public measurements that it rests on.
+//! An estimate of the device memory that NCCL takes for its buffers. `docs/dry-run-ranks.md` has
+//! the measurements that it rests on.
 
-use crate::gpu::MIB;
+use crate::gpu::{MIB, usual_context};
 
 /// The buffers of a group's collectives, if it has two ranks and if it has more.
 const PAIR_BYTES: u64 = 544 * MIB;
 const GROUP_BYTES: u64 = 688 * MIB;
 
-/// What the first group takes beyond that, from Hopper on.
-const FIRST_GROUP_BYTES: u64 = 232 * MIB;
+/// From Hopper on, the context and the first group together take this much beyond that.
+const CONTEXT_AND_FIRST_GROUP_BYTES: u64 = 832 * MIB;
+
+/// What NCCL and its streams take on an H100 if every group has only one rank.
+const SINGLE_RANK_BYTES: u64 = 560 * MIB;
 
 /// The buffers for sending to one peer and receiving from it: 32 channels of 14 MiB.
 const PEER_BYTES: u64 = 448 * MIB;
@@ -41,8 +44,9 @@ pub fn bytes(capability: (u32, u32), groups: &[GroupUse]) -> u64 {
         collectives + u64::from(group.peers).min(MAX_PEERS) * PEER_BYTES
     };
     match (groups.iter().map(of_group).sum(), capability) {
+        (0, (9, _)) if groups.iter().any(|group| group.has_collectives) => SINGLE_RANK_BYTES,
         (0, _) => 0,
-        (bytes, (9..=11, _)) => bytes + FIRST_GROUP_BYTES,
+        (bytes, (9..=11, _)) => bytes + CONTEXT_AND_FIRST_GROUP_BYTES - usual_context(capability),
         (bytes, (7 | 8, 0)) => bytes,
         (bytes, _) => bytes / PCIE_DIVISOR,
     }
@@ -62,6 +66,10 @@ mod tests {
         assert_eq!([1, 2, 4].map(|size| mib((8, 0), size, 0)), [0, 544, 688]);
         let context = Gpu::named("h100").map(|it| it.context_bytes / MIB);
         assert_eq!(context.map(|it| it + mib((9, 0), 8, 0)), Ok(1520));
+        assert_eq!(
+            Gpu::named("h100").map(|it| it.context_bytes / MIB + mib((9, 0), 1, 0)),
+            Ok(1328)
+        );
         let all_to_all = (mib((9, 0), 8, 7) - mib((9, 0), 8, 0)) * MIB;
         assert!(all_to_all.abs_diff(3_280_000_000) < 20_000_000);
         assert_eq!(mib((9, 0), 1024, 1023), mib((9, 0), 8, 7));

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from memgauge import _native
-from memgauge._adapters import pytorch
+from memgauge._adapters import ipython, pytorch
 from memgauge._heap import object_paths
 from memgauge._heap.variables import is_library, running_frames
 
@@ -56,7 +56,8 @@ def _describe(name: str, file: str, chain: list[Any], tensors: int, nodes: int, 
         chain = chain[:-1]
     name, file, chain = _from_nearest_global(name, file, chain)
     path, _ = object_paths.PathWriter().write(name, chain)
-    place = f" in {os.path.basename(file)}" if file else ""
+    home = "the notebook" if ipython.cell_name(file) else os.path.basename(file)
+    place = f" in {home}" if file else ""
     if isinstance(chain[-1], torch.Tensor):
         return f"`{path}`, a tensor{place}" + (
             f", holding a graph of {nodes:,} nodes at {when}" if nodes else ""

@@ -6,6 +6,7 @@ import linecache
 import sys
 
 from memgauge import _native
+from memgauge._adapters import ipython
 
 # These facts are written again in each part of a capture, so they must stay small.
 _MAX_LINES = 500
@@ -20,15 +21,12 @@ class NotebookCells:
         self._lines_left = _MAX_LINES
 
     def record_new_lines(self) -> None:
-        shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-        # IPython names its cells from version 8 on.
-        name_of = getattr(getattr(shell, "compile", None), "format_code_name", None)
-        if not name_of:
+        if "IPython" not in sys.modules:
             return
         lines, self._known_frames = _native.recorded_lines(self._known_frames)
         for file, line in lines:
-            if self._lines_left > 0 and (name := name_of(file)):
+            if self._lines_left > 0 and (name := ipython.cell_name(file)):
                 self._lines_left -= 1
                 code = linecache.getline(file, line).rstrip()[:_MAX_LINE_LENGTH]
-                _native.set_fact(None, f"cell/{file}", name[1])
+                _native.set_fact(None, f"cell/{file}", name)
                 _native.set_fact(None, f"cell_line/{file}:{line}", code)

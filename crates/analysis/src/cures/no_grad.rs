@@ -56,7 +56,7 @@ pub fn find(job: &Job<'_>) -> Vec<NoGrad> {
     lines.sort_by_key(|&(stack, _)| stack);
     let mut cures = Vec::<NoGrad>::new();
     for (stack, saved) in lines {
-        let site = index.sites.site(stack);
+        let site = index.site_apart_from_training(stack);
         match cures.iter_mut().find(|cure| cure.site == site) {
             Some(cure) => cure.saved.extend(saved),
             None => cures.push(NoGrad { site, saved }),

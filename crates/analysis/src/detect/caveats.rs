@@ -40,6 +40,8 @@ pub enum Caveat {
         requested: u64,
         reserved: u64,
     },
+    /// In one step of a dry run, the frees of this many bytes had to wait for another stream.
+    WaitingFrees(u64),
     /// Much memory was in a reference cycle, but only once.
     OneOffGarbage {
         device: Device,
@@ -94,10 +96,23 @@ fn of_device(index: &DeviceIndex<'_>) -> Vec<Caveat> {
     {
         caveats.push(Caveat::PinnedOverhead { requested, reserved });
     }
+    let waiting = index.history.simulated.then(|| most_waiting_bytes(index));
+    // Ignore what could raise the peak by under a twentieth.
+    caveats.extend(waiting.filter(|&bytes| bytes > requested / 20).map(Caveat::WaitingFrees));
     let is_large = garbage.one_off_bytes >= MIN_CYCLE_BYTES.max(usage.peak.requested / 10);
     // After a failure, the garbage that matters is among its causes.
     if is_large && garbage.recurring.is_empty() && index.fatal_failure().is_none() {
         caveats.push(Caveat::OneOffGarbage { device, bytes: garbage.one_off_bytes });
     }
     caveats
+}
+
+/// The most bytes in one step whose free did not complete with the very next event.
+fn most_waiting_bytes(index: &DeviceIndex<'_>) -> u64 {
+    let mut by_step = vec![0u64; index.steps.ends.len() + 1];
+    for block in index.lifetimes.iter().filter(|it| it.until.saturating_sub(it.released) > 2) {
+        let bytes = &mut by_step[index.steps.before(block.released)];
+        *bytes = bytes.saturating_add(block.size);
+    }
+    by_step.into_iter().max().unwrap_or(0)
 }

@@ -22,8 +22,12 @@ impl Detector for OutsideGrowth {
         let readings =
             outside::readings(trace, device).map(|(step, bytes)| Reading::new(step, bytes));
         let Some(rise) = steady_rise(&readings.collect::<Vec<_>>()) else { return Vec::new() };
-        let others = trace.steps.series(Some(device), stat::OTHER_PROCESSES).map(|it| &it.values);
-        let of_others = others.and_then(|it| Some(it.last()?.saturating_sub(*it.first()?)));
+        let others = trace.steps.series(Some(device), stat::OTHER_PROCESSES);
+        let at = |step| {
+            others.and_then(|it| it.values[..it.steps.partition_point(|&it| it <= step)].last())
+        };
+        let of_others =
+            at(rise.to.step).zip(at(rise.from.step)).map(|(to, from)| to.saturating_sub(*from));
         vec![Self {
             device,
             rise,

@@ -2,9 +2,10 @@
 
 use std::cell::{OnceCell, RefCell};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use memgauge_trace::{
-    Device, DeviceTrace, Label, LayerId, ModuleId, Rerun, ShapeId, Trace, fact, stat,
+    Device, DeviceTrace, FrameId, Label, LayerId, ModuleId, Rerun, ShapeId, StackId, Trace, fact,
+    stat,
 };
 
 use super::calls::Calls;
@@ -16,7 +17,7 @@ use super::labels::{LabelledKinds, Notes};
 use super::layers::{self, Layers};
 use super::lifetimes::{self, Lifetime};
 use super::phases::{self, PhaseSpans};
-use super::site::Sites;
+use super::site::{Owner, Site, Sites};
 use super::stack_roles::{Phase, StackRoles};
 use super::step_bounds::StepBounds;
 use super::usage::{FailedRequest, UsageScan};
@@ -136,6 +137,20 @@ impl<'a> DeviceIndex<'a> {
             .borrow_mut()
             .entry(layer)
             .or_insert_with(|| self.trace.named_module(layer))
+    }
+
+    /// The line at which to turn autograd off for a call of inference. Training may share the line of
+    /// the call itself, so this is the innermost of the user's lines that no training call passes through.
+    pub fn site_apart_from_training(&self, call: StackId) -> Option<Site> {
+        let stacks = &self.trace.stacks;
+        let training = self.calls.iter().filter(|&(.., is_inference)| !is_inference);
+        let training: HashSet<_> = training.map(|(_, call, _)| call.stack).collect();
+        let shared: HashSet<_> = training.into_iter().flat_map(|it| stacks.walk(it)).collect();
+        let site = self.sites.frames(call).site?;
+        let is_own =
+            |frame: &FrameId| self.sites.owner(*frame) == Owner::User && !shared.contains(frame);
+        let outer = shared.contains(&site).then(|| stacks.walk(call).find(is_own)).flatten();
+        Some(self.sites.describe(outer.unwrap_or(site)))
     }
 
     /// The blocks that only reference cycles kept alive.

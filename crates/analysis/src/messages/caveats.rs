@@ -38,7 +38,7 @@ pub fn describe(caveat: &Caveat) -> Option<String> {
         ),
         Caveat::OutsideJump(device, jump) => format!(
             "The memory of {device} that is in use outside PyTorch's allocator jumped by {} in step {}, as it \
-             does when NCCL or another library first runs.",
+             does when NCCL or another library first runs, or when another process starts.",
             format(jump.bytes),
             grouped(jump.step),
         ),
@@ -47,6 +47,12 @@ pub fn describe(caveat: &Caveat) -> Option<String> {
              give stacks=\"python\" to _record_memory_history(), or start the job with `memgauge run`."
                 .to_owned()
         }
+        Caveat::WaitingFrees(bytes) => format!(
+            "In one step, {} is freed while another stream may still use it. A real GPU lags behind, so \
+             its peak can be higher than this. PyTorch waits for those blocks when memory is short, so the \
+             verdict holds.",
+            format(bytes)
+        ),
         Caveat::OneOffGarbage { device, bytes } => format!(
             "{} on {device} stayed in a reference cycle until Python's garbage collector ran. That \
              happened only once.",

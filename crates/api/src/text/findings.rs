@@ -2,12 +2,20 @@
 
 use memgauge_analysis::{Evidence, Finding};
 
-use super::layout::{BAD, WARNING, clean, paint, paragraph};
+use super::layout::{BAD, WARNING, WIDTH, clean, paint, paragraph, paragraph_of_width};
 
 const NOTES: usize = 6;
 
 /// The first finding of each kind, and how many more there are.
 pub fn findings<'a>(all: impl IntoIterator<Item = &'a Finding>, with_ranks: bool) -> String {
+    findings_of_width(all, with_ranks, WIDTH)
+}
+
+pub fn findings_of_width<'a>(
+    all: impl IntoIterator<Item = &'a Finding>,
+    with_ranks: bool,
+    width: usize,
+) -> String {
     let describe = |same: &[&Finding]| {
         let (first, more) = (same[0], same.len() - 1);
         let title = paint(if first.evidence.is_fatal() { BAD } else { WARNING }, first.kind);
@@ -20,7 +28,7 @@ pub fn findings<'a>(all: impl IntoIterator<Item = &'a Finding>, with_ranks: bool
             Evidence::Leak(_) => " `memgauge leaks` lists the others.".to_owned(),
             _ => format!(" --json lists {more} more of this kind."),
         };
-        paragraph(&format!("{title}{rank}: {}{others}", clean(&first.message)))
+        paragraph_of_width(&format!("{title}{rank}: {}{others}", clean(&first.message)), width)
     };
     let all: Vec<_> = all.into_iter().collect();
     all.chunk_by(|a, b| a.kind == b.kind).map(describe).collect()

@@ -41,7 +41,11 @@ pub fn clip(text: &str, len: usize) -> String {
 }
 
 pub fn paragraph(text: &str) -> String {
-    fill(text, textwrap::Options::new(WIDTH))
+    paragraph_of_width(text, WIDTH)
+}
+
+pub fn paragraph_of_width(text: &str, width: usize) -> String {
+    fill(text, textwrap::Options::new(width))
 }
 
 /// A paragraph with a short label in a column of its own.

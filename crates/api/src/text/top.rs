@@ -5,14 +5,18 @@ use std::path::Path;
 use memgauge_analysis::messages::counted;
 use memgauge_analysis::{Evidence, Gauge, Grouping, Outcome, RankStatus, Run};
 use memgauge_units::size::{format, grouped};
+use textwrap::core::display_width;
 
-use super::findings::findings;
+use super::findings::findings_of_width;
 use super::holders::holders;
 use super::layout::{
-    ACCENT, BAD, BOLD, DIM, WARNING, clean, join, paint, paragraph, sparkline, table,
+    ACCENT, BAD, BOLD, DIM, WARNING, WIDTH, clean, join, paint, paragraph, sparkline, table,
 };
 
 const HOLDERS: usize = 6;
+
+/// A narrow terminal loses these columns, in this order.
+const LEAST_NEEDED_COLUMNS: [&str; 4] = ["GC", "reserved", "outside", "host"];
 
 /// A table of ranks, of which one is selected.
 pub struct Screen<'a> {
@@ -24,11 +28,14 @@ pub struct Screen<'a> {
     pub examined: Option<&'a Run>,
     /// How many rows of ranks there is room for.
     pub rows: usize,
+    /// The width of the terminal, if the text goes to one.
+    pub width: Option<usize>,
 }
 
 /// The text of `memgauge top`.
 pub fn top(screen: &Screen<'_>) -> String {
-    let Screen { ranks, selected, examined, rows } = *screen;
+    let Screen { ranks, selected, examined, rows, width } = *screen;
+    let width = width.unwrap_or(usize::MAX);
     let first = (selected + 1).saturating_sub(rows.max(1));
     let heading = [
         "",
@@ -52,9 +59,23 @@ pub fn top(screen: &Screen<'_>) -> String {
         .then(|| paint(DIM, &format!("  and {}", counted(hidden as u64, "more rank"))) + "\n");
     join([
         paragraph(&paint(BOLD, &title(ranks))),
-        table(lines, &[1, 2, 3, 4, 5, 6, 7, 8, 9]) + &more.unwrap_or_default(),
-        examined.map(details).unwrap_or_default(),
+        fitted_table(lines, width) + &more.unwrap_or_default(),
+        examined.map(|run| details(run, width.min(WIDTH))).unwrap_or_default(),
     ])
+}
+
+/// Leaves columns out until the table fits.
+fn fitted_table(mut rows: Vec<Vec<String>>, width: usize) -> String {
+    let layout = |rows: &[Vec<String>]| table(rows.to_vec(), &Vec::from_iter(1..rows[0].len() - 1));
+    for name in LEAST_NEEDED_COLUMNS {
+        let column = rows[0].iter().position(|heading| *heading == paint(DIM, name));
+        if let Some(column) =
+            column.filter(|_| layout(&rows).lines().any(|it| display_width(it) > width))
+        {
+            rows.iter_mut().for_each(|row| _ = row.remove(column));
+        }
+    }
+    layout(&rows)
 }
 
 fn state(outcome: Outcome) -> &'static str {
@@ -113,7 +134,7 @@ fn line(status: &RankStatus, is_selected: bool) -> Vec<String> {
 }
 
 /// The findings of one process, and what holds its memory.
-fn details(run: &Run) -> String {
+fn details(run: &Run, width: usize) -> String {
     let Some(lead) = run.lead() else { return String::new() };
     let report = run.report();
     // Only the latest events are read, so it is no news that the earlier ones are missing.
@@ -124,7 +145,7 @@ fn details(run: &Run) -> String {
     };
     let title = paint(DIM, &format!("  What {} holds {when}:", clean(&lead.name)));
     join([
-        findings(found, false),
+        findings_of_width(found, false, width),
         format!("{title}\n{}", holders(largest, HOLDERS, Grouping::Line, false)),
     ])
 }

@@ -9,7 +9,7 @@ use std::ffi::c_int;
 use std::sync::Mutex;
 
 use super::item_bytes;
-use super::workspace::{self, Convolution, Tensor, Workspace};
+use super::workspace::{self, Convolution, Pass, Tensor, Workspace};
 use crate::estimates;
 use crate::ffi::{In, Out, SUCCESS, lock, new_handle};
 use crate::profile::PROFILE;
@@ -39,7 +39,7 @@ mod attribute {
     pub const ENGINE_GRAPH: i32 = 1300;
     pub const ENGINE_INDEX: i32 = 1301;
     pub const ENGINE_NUMERICAL_NOTES: i32 = 1303;
-    /// The input, the weight and the output of the forward pass, and of the two backward passes.
+    /// The input, the weight and the output of the forward pass, of the input's gradient and of the weight's.
     pub const CONVOLUTIONS: [[i32; 3]; 3] = [[704, 703, 705], [710, 709, 711], [716, 715, 717]];
     pub const ATTENTION_BACKWARD_QUERIES: i32 = 2851;
     pub const ATTENTION_BACKWARD_KEYS: i32 = 2852;
@@ -84,12 +84,13 @@ impl Descriptor {
     fn workspace_of_operation(&self) -> Option<Workspace> {
         use attribute::*;
         let operand = |name| self.operands.get(&name);
-        let convolution = |(pass, [x, w, y]): (usize, [c_int; 3])| {
+        let convolution = |(pass, [x, w, y]): (Pass, [c_int; 3])| {
             let (x, w, y) = (operand(x)?, operand(w)?, operand(y)?);
-            let found = Convolution { x, w, y, is_forward: pass == 0, is_dilated: self.is_dilated };
+            let found = Convolution { x, w, y, pass, is_dilated: self.is_dilated };
             Some(found.workspace(PROFILE.major))
         };
-        CONVOLUTIONS.into_iter().enumerate().find_map(convolution).or_else(|| {
+        let passes = [Pass::Forward, Pass::InputGradient, Pass::WeightGradient];
+        passes.into_iter().zip(CONVOLUTIONS).find_map(convolution).or_else(|| {
             let queries = operand(ATTENTION_BACKWARD_QUERIES)?;
             Some(workspace::attention_backward(queries, operand(ATTENTION_BACKWARD_KEYS)?))
         })

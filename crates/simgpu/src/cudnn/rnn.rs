@@ -12,6 +12,10 @@ const BAD_PARAMETER: Status = 2000;
 const LSTM: c_int = 2;
 const GRU: c_int = 3;
 
+/// In training, the workspace of every cell has room for the gates of an LSTM.
+const MAX_GATES: usize = 4;
+const FIXED_WORKSPACE_BYTES: usize = 16 << 20;
+
 static DESCRIPTORS: Mutex<BTreeMap<usize, Descriptor>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone)]
@@ -169,19 +173,29 @@ entry_points! {
         })
     }
 
-    /// Training keeps each gate and the state for every step of every layer. The workspace holds one
-    /// layer's gates.
+    /// These rules were measured on an H100. Training keeps some vectors for each position in each
+    /// layer, and the outputs of all layers but the last. The workspace holds one layer's gates, the
+    /// input and two copies of the weights.
     fn cudnnGetRNNTempSpaceSizes(
         _: usize, network: usize, training: c_int, data: usize, workspace: Out<usize>, reserve: Out<usize>,
     ) {
         let Some(Descriptor::Sequences(positions)) = get(data) else { return BAD_PARAMETER };
         with_network(network, |network| {
             let state = positions * network.directions * network.hidden * network.item_len();
-            let saved = if training == 0 { 0 } else { state * (network.gates + 2) * network.layers };
-            // How many states it saves beside the gates is not documented.
+            let vectors = match network.gates {
+                4 => 5,
+                3 => 6,
+                _ => 1,
+            };
+            let saved = if training == 0 { 0 } else { state * ((vectors + 1) * network.layers - 1) };
+            // Another version of cuDNN may save one vector more or less.
             let doubt = (state * network.layers * usize::from(saved > 0)) as u64;
-            estimates::add("recurrent", saved as u64, doubt, doubt);
-            workspace.put(estimates::workspace("recurrent", (state * network.gates) as u64) as usize);
+            estimates::add("recurrent", saved as u64, doubt.min(saved as u64), doubt);
+            let gates = if training == 0 { network.gates } else { MAX_GATES };
+            let weights = network.matrices_before(network.layers * network.directions);
+            let copies = (positions * network.input + 2 * weights) * network.item_len();
+            let bytes = state * gates + copies + FIXED_WORKSPACE_BYTES;
+            workspace.put(estimates::workspace("recurrent", bytes as u64) as usize);
             reserve.put(saved)
         })
     }

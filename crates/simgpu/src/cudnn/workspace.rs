@@ -1,4 +1,4 @@
-//! Estimates of the workspace that cuDNN asks for. `docs/dry-run-accuracy.md` has the public measurements
+//! Estimates of the workspace that cuDNN asks for. `docs/dry-run-accuracy.md` has the measurements
 //! that they rest on.
 
 use crate::estimates::HEADER_BYTES;
@@ -12,6 +12,9 @@ const FEW_CHANNELS: u64 = 4;
 /// Winograd's algorithm turns each tile of 4 by 4 into one of 6 by 6, for a 3 by 3 filter. With fewer
 /// channels than this, it does so within one kernel, and stores no tiles.
 const WINOGRAD_CHANNELS: u64 = 64;
+
+/// The compute capability of the H100, on which the rules that name it were measured.
+const HOPPER: u64 = 9;
 
 /// The dimensions are the batch or the filters, the channels, and then the spatial ones.
 #[derive(Debug, Clone, Default)]
@@ -39,9 +42,10 @@ impl Tensor {
     }
 
     /// The size of the channels-last copy that tensor cores need, or 0 if they can use the tensor.
-    fn copy_bytes(&self, is_first_layer: bool) -> u64 {
+    fn copy_bytes(&self, is_first_layer: bool, groups: u64) -> u64 {
         let channels = match self.size(1) {
             ..=FEW_CHANNELS if is_first_layer => FEW_CHANNELS,
+            channels if groups > 1 => groups * (channels / groups).next_power_of_two(),
             channels => channels.next_multiple_of(CHANNEL_BYTES / self.item_bytes.max(1)),
         };
         let is_usable = self.is_channels_last() && channels == self.size(1);
@@ -63,12 +67,20 @@ pub struct Workspace {
     pub uses_tf32: bool,
 }
 
+/// What a convolution computes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pass {
+    Forward,
+    InputGradient,
+    WeightGradient,
+}
+
 /// The tensors of a forward pass, which name those of its backward passes too.
 pub struct Convolution<'a> {
     pub x: &'a Tensor,
     pub w: &'a Tensor,
     pub y: &'a Tensor,
-    pub is_forward: bool,
+    pub pass: Pass,
     pub is_dilated: bool,
 }
 
@@ -78,15 +90,32 @@ impl Convolution<'_> {
         let uses_tf32 = x.item_bytes == 4 && major_version >= 8;
         let is_depthwise = w.size(1) == 1 && x.size(1) > 1;
         let is_matrix_product = w.positions() == 1 && !self.has_stride();
-        let inputs = x.copy_bytes(self.has_stride()) + w.copy_bytes(self.has_stride());
-        let all_copies = inputs + y.copy_bytes(false);
+        let is_hopper = major_version == HOPPER;
+        let is_first_layer = self.has_stride() && !is_hopper;
+        // Hopper pads the channels of each group to a power of two.
+        let groups = if is_hopper && !is_depthwise { x.size(1) / w.size(1) } else { 1 };
+        let inputs = x.copy_bytes(is_first_layer, groups) + w.copy_bytes(is_first_layer, 1);
+        let all_copies = inputs + y.copy_bytes(false, groups);
+        // Hopper has kernels that read an image's few channels as they are, but not for all passes.
+        let reads_few_channels = is_hopper
+            && x.size(1) <= FEW_CHANNELS
+            && if uses_tf32 { !x.is_channels_last() } else { self.pass == Pass::Forward };
         let on_tensor_cores = (x.item_bytes == 2 || uses_tf32).then_some(match () {
-            () if is_depthwise || is_matrix_product => 0,
-            // The forward kernels for TF32 write their output in either layout.
-            () if uses_tf32 && self.is_forward => inputs,
+            () if is_depthwise || is_matrix_product || reads_few_channels => 0,
+            // Elsewhere, the forward kernels for TF32 write their output in either layout.
+            () if uses_tf32 && self.pass == Pass::Forward && !is_hopper => inputs,
             () => all_copies,
         });
-        let engines = on_tensor_cores.into_iter().chain(self.winograd_bytes()).chain([0]);
+        let without_tensor_cores = match self.pass {
+            _ if !is_hopper => self.winograd_bytes(),
+            Pass::WeightGradient => self.winograd_bytes().or((x.item_bytes == 4
+                && !is_depthwise
+                && !is_matrix_product
+                && x.size(1) > FEW_CHANNELS)
+                .then_some(all_copies)),
+            Pass::Forward | Pass::InputGradient => None,
+        };
+        let engines = on_tensor_cores.into_iter().chain(without_tensor_cores).chain([0]);
         let engines: Vec<_> =
             engines.map(|bytes| if bytes > 0 { bytes + HEADER_BYTES } else { 0 }).collect();
         Workspace {
@@ -119,13 +148,13 @@ impl Convolution<'_> {
 /// The dimensions are the batch, the heads, the tokens and the width of a head.
 ///
 /// The gradient of the queries is summed in float32, and so is one number for each of their rows.
-/// If several heads share their keys and values, those gradients may first be kept for each head.
+/// If several heads share their keys and values, those gradients are first kept for each head.
 pub fn attention_backward(queries: &Tensor, keys: &Tensor) -> Workspace {
     let rows = queries.size(0) * queries.size(1) * queries.size(2);
-    let bytes = 4 * rows * (queries.size(3) + 1) + HEADER_BYTES;
     let sharing = queries.size(1) / keys.size(1);
-    let enough_bytes = bytes + if sharing > 1 { 2 * sharing * keys.bytes() } else { 0 };
-    Workspace { cause: "attention", engines: vec![bytes], enough_bytes, uses_tf32: false }
+    let of_each_head = if sharing > 1 { 2 * sharing * keys.bytes() } else { 0 };
+    let bytes = 4 * rows * (queries.size(3) + 1) + of_each_head + HEADER_BYTES;
+    Workspace { cause: "attention", engines: vec![bytes], enough_bytes: bytes, uses_tf32: false }
 }
 
 #[cfg(test)]
@@ -139,7 +168,7 @@ mod tests {
 
     fn forward(item_bytes: u64, shapes: [&[u64]; 3], major_version: u64) -> u64 {
         let [x, w, y] = shapes.map(|sizes| tensor(item_bytes, sizes));
-        Convolution { x: &x, w: &w, y: &y, is_forward: true, is_dilated: false }
+        Convolution { x: &x, w: &w, y: &y, pass: Pass::Forward, is_dilated: false }
             .workspace(major_version)
             .engines[0]
     }
@@ -154,6 +183,20 @@ mod tests {
     }
 
     #[test]
+    fn attention_with_shared_keys_takes_what_an_h100_does() {
+        let [queries, keys] = [32, 8].map(|heads| tensor(2, &[1, heads, 4096, 128]));
+        assert_eq!(attention_backward(&queries, &keys).engines[0] >> 10, 134_742_272 >> 10);
+    }
+
+    #[test]
+    fn hopper_copies_the_output_of_tf32_and_nothing_of_an_image() {
+        let (data, image): (&[u64], &[u64]) = (&[8, 64, 32, 32], &[8, 3, 32, 32]);
+        let copies = 4 * (2 * 8 * 64 * 32 * 32 + 64 * 64 * 9);
+        assert_eq!(forward(4, [data, &[64, 64, 3, 3], data], HOPPER), copies + HEADER_BYTES);
+        assert_eq!([2, 4].map(|it| forward(it, [image, &[64, 3, 3, 3], data], HOPPER)), [0, 0]);
+    }
+
+    #[test]
     fn a_convolution_that_converts_no_layout_needs_nothing() {
         let data: &[u64] = &[8, 64, 32, 32];
         assert_eq!(forward(4, [data, &[64, 64, 7, 7], data], 7), 0);
@@ -161,7 +204,7 @@ mod tests {
         assert_eq!(forward(2, [data, &[64, 1, 3, 3], data], 8), 0);
         let last = |sizes| Tensor { strides: vec![0, 1, 0, 0], ..tensor(2, sizes) };
         let (x, w) = (&last(data), &last(&[64, 64, 3, 3]));
-        let found = Convolution { x, w, y: x, is_forward: true, is_dilated: false }.workspace(8);
+        let found = Convolution { x, w, y: x, pass: Pass::Forward, is_dilated: false }.workspace(8);
         assert_eq!((found.engines[0], found.enough_bytes), (0, 0));
     }
 }

@@ -14,6 +14,9 @@ const CONTEXT_BYTES: u64 = 600 * MIB;
 /// A T4's context is far smaller.
 const TURING_CONTEXT_BYTES: u64 = 120 * MIB;
 
+/// Measured on an H100, once cuBLAS and cuDNN have run.
+const HOPPER_CONTEXT_BYTES: u64 = 768 * MIB;
+
 /// The additional memory that NCCL's buffers use in a job with more than one rank.
 const NCCL_BYTES: u64 = 1536 * MIB;
 
@@ -41,8 +44,12 @@ pub struct Gpu {
     pub context_bytes: u64,
 }
 
-const fn usual_context(capability: (u32, u32)) -> u64 {
-    if matches!(capability, (7, 5)) { TURING_CONTEXT_BYTES } else { CONTEXT_BYTES }
+pub(crate) const fn usual_context(capability: (u32, u32)) -> u64 {
+    match capability {
+        (7, 5) => TURING_CONTEXT_BYTES,
+        (9, _) => HOPPER_CONTEXT_BYTES,
+        _ => CONTEXT_BYTES,
+    }
 }
 
 const fn gpu(

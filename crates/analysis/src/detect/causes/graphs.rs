@@ -38,7 +38,7 @@ pub fn never_run_backward(scene: &Scene<'_, '_>) -> Vec<Claim> {
     };
     let by_call = grouped(scene.unclaimed(|block| scene.is_data(block)), unused_call);
     let claims = by_call.into_iter().filter_map(|(stack, blocks)| {
-        let line = scene.index.sites.site(stack?);
+        let line = scene.index.site_apart_from_training(stack?);
         let earlier: Vec<_> =
             blocks.iter().copied().filter(|it| !scene.is_from_this_iteration(it)).collect();
         let previous = KeptBy::of(&earlier).map(|kept_by| (kept_by, bytes_of(&earlier)));
