@@ -9,7 +9,7 @@ SECONDS ?= 600
 PROFILE ?= release
 BENCHMARKS ?= read_snapshot scale many_ranks tune record_cpu record_cuda step gc_pause gc_ranks view live dry_run
 
-.PHONY: site test-gpu test-hardware demo test test-rust lint lint-rust lint-rest install wheel bench fuzz soak stress test-healthy test-cures test-frameworks test-pythons fidelity lock clean
+.PHONY: site test-slow test-gpu test-hardware demo test test-rust lint lint-rust lint-rest install wheel bench fuzz soak stress test-healthy test-cures test-frameworks test-pythons fidelity lock clean
 
 demo: install
 	$(BIN)/memgauge run examples/train.py
@@ -18,7 +18,10 @@ demo: install
 test: PROFILE = dev
 test:
 	$(MAKE) --jobs --output-sync --no-print-directory PROFILE=$(PROFILE) test-rust lint-rest install
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest -n 2 -m slow
 
 test-rust: lint-rust
 	cargo test --locked --workspace --tests --exclude memgauge-python --exclude memgauge-fuzz

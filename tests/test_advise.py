@@ -82,6 +82,7 @@ def assert_predicted(job, cure, *arguments):
 
 
 @models("llama", "cnn")
+@pytest.mark.slow
 def test_the_cures_for_activations(job, model):
     arguments = (model, f"batch={BATCHES[model][0]}")
     peak = run(job, *arguments)
@@ -99,6 +100,7 @@ def test_the_cures_for_activations(job, model):
 
 
 @models("vit")
+@pytest.mark.slow
 def test_the_cures_for_the_models_state(job, model):
     arguments = (
         model,

@@ -312,6 +312,7 @@ def test_a_checkpoint_that_is_loaded_onto_the_gpu_of_another_rank(job):
     assert kinds(job.report()) == []
 
 
+@pytest.mark.slow
 def test_a_trainer_that_joins_the_logits_of_an_evaluation(job):
     source = """
     import transformers

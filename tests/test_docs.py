@@ -36,6 +36,7 @@ def commands():
     return list(dict.fromkeys(map(tuple, words)))
 
 
+@pytest.mark.slow
 def test_every_command_runs(tmp_path):
     (tmp_path / "train.py").write_text(TRAIN)
     save(tmp_path / "dump.pickle", training())

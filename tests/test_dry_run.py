@@ -16,6 +16,7 @@ def tree(folder):
     return {str(it.relative_to(folder)): it.read_bytes() for it in files}
 
 
+@pytest.mark.slow
 def test_llama_3_8b_fits_an_h100_at_2048_tokens_and_not_at_8192(job):
     command = [MEMGAUGE, "dry-run", "--gpu", "h100", ROOT / "examples/llama3_8b.py", "--tokens"]
     ((_, shown),) = transcripts([ROOT / "docs/dry-run.md"])
@@ -43,8 +44,8 @@ def test_the_overhead_counts_against_the_capacity_and_is_shown_apart(job):
     assert job.gpu()["fit"] == {
         "fits": True,
         "overhead_bytes": 768 * MiB,
-        "spare_bytes": 496 * MiB,
-        **dict.fromkeys(("needed_bytes", "min_needed_bytes", "max_needed_bytes"), 3600 * MiB),
+        "spare_bytes": 328 * MiB,
+        **dict.fromkeys(("needed_bytes", "min_needed_bytes", "max_needed_bytes"), 3768 * MiB),
         "torch_version": torch.__version__,
     }
     job.dry_run("--capacity=4GiB", "--overhead=1GiB")

@@ -31,6 +31,7 @@ def files(folder):
 
 
 @pytest.mark.cold
+@pytest.mark.slow
 def test_inductor_plans_the_memory_and_a_cache_of_our_own_changes_no_figure(job):
     (theirs := job.folder / "theirs").mkdir()
     job.write(f"""{MODEL}

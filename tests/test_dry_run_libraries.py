@@ -152,11 +152,26 @@ def test_frees_that_would_wait_on_a_real_gpu_are_mentioned(job, shares_blocks):
     job.write(f"""
         stream = torch.cuda.Stream()
         for _ in range(3):
-            for _ in range(4):
-                block = spike(100, "cuda")
-                {"block.record_stream(stream)" * shares_blocks}
-                del block
+            blocks = [spike(100, "cuda") for _ in range(4)]
+            {"[it.record_stream(stream) for it in blocks]" * shares_blocks}
+            del blocks
             update()
     """).dry_run()
     notes = " ".join(job.report()["notes"])
     assert ("400 MiB is freed while another stream may still use it" in notes) == shares_blocks
+
+
+def test_attention_with_shared_keys_peaks_as_on_an_h100(job):
+    result = job.write("""
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+        q, k, v = (torch.ones(1, heads, 4096, 128, device="cuda").bfloat16().requires_grad_()
+                   for heads in (32, 8, 8))
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            y = torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+        gradient = torch.ones_like(y)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        y.backward(gradient)
+        print(torch.cuda.max_memory_allocated() - before)
+    """).dry_run()
+    assert int(result.stdout.split()[0]) == pytest.approx(176.5 * MiB, abs=2 * MiB)

@@ -32,6 +32,7 @@ MODELS = [("cnn", 7000), ("llama length=128", 9000), ("vit", 14000)]
 
 
 @pytest.mark.parametrize(("model", "capacity"), MODELS if EVERY_VALUE else MODELS[:1])
+@pytest.mark.slow
 def test_a_few_runs_find_the_batch_that_trying_every_value_finds(job, model, capacity):
     job.write((ROOT / "tests/jobs/curable.py").read_text(), PRELUDE)
     options = [
@@ -70,6 +71,7 @@ def test_a_few_runs_find_the_batch_that_trying_every_value_finds(job, model, cap
         assert max(batch for batch, it in outcomes.items() if it == "fits") == smooth
 
 
+@pytest.mark.slow
 def test_each_gpu_and_each_listed_value_gets_a_result_and_a_capture(job):
     options = [
         "--gpu=h100,t4",

@@ -28,6 +28,7 @@ def doctor(folder, *arguments, fault=""):
     return cli("dry-run", *options, "--", *command, *arguments, env=env, timeout=600, cwd=folder)
 
 
+@pytest.mark.slow
 def test_a_recorder_that_loses_streams_is_caught_where_it_matters(tmp_path):
     result = doctor(tmp_path, "--hardware=side_stream,oom", fault="streams")
     assert result.returncode == 1, result.stderr

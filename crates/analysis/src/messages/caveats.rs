@@ -48,7 +48,7 @@ pub fn describe(caveat: &Caveat) -> Option<String> {
                 .to_owned()
         }
         Caveat::WaitingFrees(bytes) => format!(
-            "In one step, {} is freed while another stream may still use it. A real GPU lags behind, so \
+            "In one step, at least {} is freed while another stream may still use it. A real GPU lags behind, so \
              its peak can be higher than this. PyTorch waits for those blocks when memory is short, so the \
              verdict holds.",
             format(bytes)

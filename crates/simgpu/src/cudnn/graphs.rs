@@ -41,6 +41,8 @@ mod attribute {
     pub const ENGINE_NUMERICAL_NOTES: i32 = 1303;
     /// The input, the weight and the output of the forward pass, of the input's gradient and of the weight's.
     pub const CONVOLUTIONS: [[i32; 3]; 3] = [[704, 703, 705], [710, 709, 711], [716, 715, 717]];
+    pub const REDUCTION_INPUT: i32 = 1610;
+    pub const REDUCTION_OUTPUT: i32 = 1611;
     pub const ATTENTION_BACKWARD_QUERIES: i32 = 2851;
     pub const ATTENTION_BACKWARD_KEYS: i32 = 2852;
 }
@@ -90,10 +92,15 @@ impl Descriptor {
             Some(found.workspace(PROFILE.major))
         };
         let passes = [Pass::Forward, Pass::InputGradient, Pass::WeightGradient];
-        passes.into_iter().zip(CONVOLUTIONS).find_map(convolution).or_else(|| {
-            let queries = operand(ATTENTION_BACKWARD_QUERIES)?;
-            Some(workspace::attention_backward(queries, operand(ATTENTION_BACKWARD_KEYS)?))
-        })
+        passes
+            .into_iter()
+            .zip(CONVOLUTIONS)
+            .find_map(convolution)
+            .or_else(|| {
+                let queries = operand(ATTENTION_BACKWARD_QUERIES)?;
+                Some(workspace::attention_backward(queries, operand(ATTENTION_BACKWARD_KEYS)?))
+            })
+            .or_else(|| workspace::reduction(operand(REDUCTION_INPUT)?, operand(REDUCTION_OUTPUT)?))
     }
 }
 

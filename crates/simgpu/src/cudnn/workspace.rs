@@ -99,7 +99,11 @@ impl Convolution<'_> {
         // Hopper has kernels that read an image's few channels as they are, but not for all passes.
         let reads_few_channels = is_hopper
             && x.size(1) <= FEW_CHANNELS
-            && if uses_tf32 { !x.is_channels_last() } else { self.pass == Pass::Forward };
+            && match self.pass {
+                Pass::Forward => !(self.has_stride() || uses_tf32 && x.is_channels_last()),
+                Pass::InputGradient => uses_tf32 && !x.is_channels_last(),
+                Pass::WeightGradient => false,
+            };
         let on_tensor_cores = (x.item_bytes == 2 || uses_tf32).then_some(match () {
             () if is_depthwise || is_matrix_product || reads_few_channels => 0,
             // Elsewhere, the forward kernels for TF32 write their output in either layout.
@@ -157,6 +161,21 @@ pub fn attention_backward(queries: &Tensor, keys: &Tensor) -> Workspace {
     Workspace { cause: "attention", engines: vec![bytes], enough_bytes: bytes, uses_tf32: false }
 }
 
+/// On Hopper, PyTorch builds that backward pass from simple operations, and sizes the sums in float32
+/// itself. Shared keys and values then show as a reduction over the heads.
+pub fn reduction(input: &Tensor, output: &Tensor) -> Option<Workspace> {
+    let is_over_heads = input.sizes.len() == 4
+        && input.size(1) > output.size(1)
+        && [0, 2, 3].iter().all(|&axis| input.size(axis) == output.size(axis));
+    let bytes = 2 * (input.size(1) / output.size(1)) * output.bytes() + HEADER_BYTES;
+    is_over_heads.then(|| Workspace {
+        cause: "attention",
+        engines: vec![bytes],
+        enough_bytes: bytes,
+        uses_tf32: false,
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -186,6 +205,8 @@ mod tests {
     fn attention_with_shared_keys_takes_what_an_h100_does() {
         let [queries, keys] = [32, 8].map(|heads| tensor(2, &[1, heads, 4096, 128]));
         assert_eq!(attention_backward(&queries, &keys).engines[0] >> 10, 134_742_272 >> 10);
+        assert_eq!(reduction(&queries, &keys).map(|it| it.engines[0] >> 20), Some(64));
+        assert_eq!(reduction(&queries, &tensor(4, &[1, 32, 4096, 1])), None);
     }
 
     #[test]
