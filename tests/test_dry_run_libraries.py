@@ -175,3 +175,9 @@ def test_attention_with_shared_keys_peaks_as_on_an_h100(job):
         print(torch.cuda.max_memory_allocated() - before)
     """).dry_run()
     assert int(result.stdout.split()[0]) == pytest.approx(176.5 * MiB, abs=2 * MiB)
+
+
+def test_the_range_of_a_batch_of_eigenvalues_has_what_an_h100_takes(job):
+    job.write("torch.linalg.eigh(torch.eye(16, device='cuda').repeat(1024, 1, 1))").dry_run()
+    fit = job.gpu()["fit"]
+    assert fit["max_needed_bytes"] - fit["overhead_bytes"] >= 308 * MiB

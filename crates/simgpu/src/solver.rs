@@ -18,6 +18,10 @@ const EIGENVALUES: u64 = 4;
 /// The factorisations of Cholesky and of LU work in place, on panels of about this many columns.
 const PANEL: u64 = 256;
 
+/// The newer solver for batches of eigenvalues took 307 KiB for each 16 by 16 matrix on an H100. Other
+/// sizes were not measured, so this only widens the range, to about twice that.
+const MAX_BYTES_PER_BATCHED_MATRIX: u64 = 640 << 10;
+
 /// The size of one element of a `cudaDataType`.
 pub fn item_bytes(data_type: c_int) -> u64 {
     match data_type {
@@ -141,6 +145,7 @@ entry_points! {
         _: Skip, _: Skip, _: Skip, _: Skip, n: u64, kind: c_int, _: Skip, _: Skip, _: Skip, _: Skip, _: Skip,
         device: Out<u64>, host: Out<u64>, batch: u64,
     ) {
+        estimates::add("solver", 0, 0, MAX_BYTES_PER_BATCHED_MATRIX * batch);
         put_bytes(device, host, kind, EIGENVALUES * n * n * batch)
     }
 
