@@ -47,7 +47,7 @@ def test_every_job_passes(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     jobs = json.loads(result.stdout)["hardware"]["jobs"]
     assert [(it["name"], it["passed"]) for it in jobs] == [(name, True) for name in JOBS]
-    assert all(it["events"] > 200 and it["dry"] == it["real"] for it in jobs)
+    assert [it for it in jobs if it["events"] < 200 or it["dry"] != it["real"]] == []
 
 
 def test_it_says_that_there_is_no_gpu():
