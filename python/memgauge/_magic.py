@@ -56,7 +56,7 @@ def _record_cell(shell: Any, options: argparse.Namespace, cell: str) -> object:
             return last_expression and eval(last_expression, shell.user_global_ns, shell.user_ns)
     finally:
         with catch_errors("show the cell's report"):
-            trace = load(*sorted(captures_in(out) - earlier) or [out])
+            trace = load(*sorted(captures_in(out) - earlier) or [str(out)])
             if options.variable:
                 shell.user_ns[options.variable] = trace
             importlib.import_module("IPython.display").display(trace)

@@ -21,7 +21,9 @@ export function showBlock({ key }) {
 
 /** @param {Occasion} occasion */
 function when({ moment, step, site, next_site }) {
-  const where = site ? `at ${place(site)}` : next_site && `before the allocation at ${place(next_site)}`;
+  const where = site
+    ? `at ${place(site)}`
+    : next_site && `before the allocation at ${place(next_site)}`;
   const time = `event ${grouped(moment)}${step === null ? "" : `, in step ${grouped(step)}`}`;
   return button("more", () => change({ at: moment }), [where, time].filter(Boolean).join(", "));
 }
